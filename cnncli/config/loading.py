@@ -1,0 +1,191 @@
+"""From a file or a mapping, and any overrides, to a checked Config; and back to YAML."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from cnncli.config.document import MAX_BYTES, Document, parse
+from cnncli.config.schema import Config
+from cnncli.layers.base import LAYERS, first_mistake
+from cnncli.layers.options import Location, Mistake
+from cnncli.runtime.errors import UserError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+Overrides = Iterable[str] | Mapping[str, Any]
+
+NAMED_DATA = ("digits", "mnist", "fashion-mnist", "cifar10")
+
+
+def is_config(source: ConfigSource) -> bool:
+    """Whether this is a config, rather than the data itself."""
+    return not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() in (".yaml", ".yml", ".json")
+
+
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    return validate(read(source, overrides))
+
+
+def read(source: ConfigSource, overrides: Overrides = ()) -> Document:
+    """The settings as written, overrides applied and paths made absolute."""
+    folder = Path.cwd()
+    if isinstance(source, Config):
+        document = Document("config", to_values(source))
+    elif isinstance(source, Mapping):
+        document = Document("config", copy.deepcopy(dict(source)))
+    else:
+        try:
+            with open(source, "rb") as file:
+                document = parse(file.read(MAX_BYTES + 1), str(source))
+        except OSError as error:
+            raise UserError(f"Cannot read the config {source}: {error.strerror}.") from None
+        folder = Path(source).absolute().parent
+    if not isinstance(document.values, dict):
+        raise UserError(f"{document.name}:1: expected the sections `data:` and `model:`.")
+    return override(document, overrides, folder)
+
+
+def override(document: Document, overrides: Overrides, folder: Path | None = None) -> Document:
+    """Apply overrides. Paths in them start from the current folder, and those in the document from `folder`."""
+    _anchor_paths(document.values, folder or Path.cwd())
+    for key, value in parse_overrides(overrides).items():
+        _set(document, key, value)
+    _anchor_paths(document.values, Path.cwd())
+    return document
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    values = {}
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise UserError(f"--set {text}: expected key=value, such as train.epochs=5.")
+        is_yaml = value.startswith(("[", "{", "'", '"')) or value in ("", "null", "~")
+        values[key.strip()] = parse(value, f"--set {key}").values if is_yaml else value
+    return values
+
+
+def validate(document: Document) -> Config:
+    with locating(document):
+        try:
+            return Config.model_validate(document.values)
+        except ValidationError as error:
+            raise first_mistake(error) from None
+
+
+@contextmanager
+def locating(document: Document) -> Iterator[None]:
+    """Turn a mistake into an error that names its file, line and key."""
+    try:
+        yield
+    except Mistake as mistake:
+        parts = document.origin(mistake.location), ".".join(map(str, mistake.location)), str(mistake)
+        raise UserError(": ".join(filter(None, parts))) from None
+
+
+def to_values(config: Config) -> dict[str, Any]:
+    values = config.model_dump(mode="json", exclude_none=True)
+    return values | {"augment": config.augment.model_dump(mode="json", exclude_defaults=True)}
+
+
+def to_yaml(config: Config) -> str:
+    return "\n".join(
+        yaml.safe_dump(
+            {name: section},
+            sort_keys=False,
+            allow_unicode=True,
+            width=200,
+            default_flow_style=None if name == "model" else False,
+        )
+        for name, section in to_values(config).items()
+    )
+
+
+def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested settings under the dotted keys that `--set` takes."""
+    if isinstance(values, list) and prefix.endswith(("model.", "layers.")):
+        values = dict(enumerate(values))
+    if not isinstance(values, dict):
+        return {prefix[:-1]: values}
+    return {k: v for key, value in values.items() for k, v in flattened(value, f"{prefix}{key}.").items()}
+
+
+def _set(document: Document, dotted: str, value: Any) -> None:
+    *parents, last = dotted.split(".")
+    node = document.values
+    location: Location = ()
+    for word in parents:
+        key = _key(node, word, location, dotted)
+        location = (*location, key)
+        inner = node[key] if isinstance(node, list) else node.get(key)
+        node[key] = node = _long_form(inner, location)
+    key = _key(node, last, location, dotted)
+    node[key], location = value, (*location, key)
+    document.origins = {at: line for at, line in document.origins.items() if at[: len(location)] != location}
+    for length in range(1, len(location)):
+        document.origins.setdefault(location[:length], "--set")
+    document.origins[location] = "--set"
+
+
+def _key(node: Any, word: str, location: Location, dotted: str) -> Any:
+    where = ".".join(map(str, location))
+    if isinstance(node, list):
+        if not word.isdecimal() or int(word) >= len(node):
+            raise UserError(f"--set {dotted}: {where} has the items 0 to {len(node) - 1}, not {word!r}.")
+        return int(word)
+    if not isinstance(node, dict):
+        raise UserError(f"--set {dotted}: {where} is one value, and has no {word!r}.")
+    if location and isinstance(location[-1], int) and word not in node:
+        raise UserError(f"--set {dotted}: {where} is a {next(iter(node), 'missing')} layer, not {word!r}.")
+    return word
+
+
+def _long_form(value: Any, location: Location) -> Any:
+    """`flatten` as `{flatten: {}}`, and the 64 of `conv: 64` as `{filters: 64}`, so that a key can be added."""
+    if isinstance(location[-1], int):
+        return {value: {}} if isinstance(value, str) else value
+    if value is None:
+        return {}
+    kind = LAYERS.get(str(location[-1])) if location[0] == "model" else None
+    return {kind.main: value} if kind and kind.main and not isinstance(value, dict) else value
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchored(item) for item in value]
+        if not isinstance(value, str | os.PathLike) or value == "":
+            return value
+        return os.path.abspath(folder / os.path.expanduser(str(value).replace("\\", "/")))
+
+    def anchor(section: Any, *keys: str) -> None:
+        for key in keys:
+            if isinstance(section, dict) and key in section:
+                section[key] = anchored(section[key])
+
+    data, layers = values.get("data"), values.get("model")
+    if isinstance(data, dict):
+        name = str(data.get("path")).lower().replace("_", "-").replace("cifar-10", "cifar10")
+        if name in NAMED_DATA and not (folder / data["path"]).exists():
+            data["path"] = name
+        else:
+            anchor(data, "path")
+        anchor(data, "images", "exclude", *(key for key in ("val", "test") if not _is_number(data.get(key))))
+    anchor(values.get("train"), "start_from")
+    if isinstance(layers, list) and layers and isinstance(layers[0], dict):
+        anchor(layers[0].get("pretrained"), "weights")
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True

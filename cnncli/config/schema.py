@@ -1,0 +1,266 @@
+"""Every setting, declared once: its type, range, default and description."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from cnncli.layers import kinds, stack
+from cnncli.layers.base import AnyLayer, Shape
+from cnncli.layers.options import Mistake, Options, Size, expecting, pair
+
+DEFAULT_SIZE = 64
+DEFAULT_VAL = 0.1
+
+
+def _number_if_possible(value: Any) -> Any:
+    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e-?\d+)?", value)
+    return float(value) if is_number else value
+
+
+def _int_or_float(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else _number_if_possible(value)
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str) or not re.fullmatch(r"(\s*\d+\.?\d*\s*(h|min|m|s))+", value):
+        return value
+    return sum(float(n) * {"h": 3600, "m": 60, "s": 1}[u] for n, u in re.findall(r"([\d.]+)\s*([hms])", value))
+
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Strength = Annotated[float, Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+Split = Annotated[Share | Text, BeforeValidator(_number_if_possible), expecting("a share below 1, or a path")]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), expecting("a time such as 90s, 2m or 1h")]
+
+
+class Data(Options):
+    """Where the images are, and how they become pixels."""
+
+    path: Text | None = None
+    """Class folders, split folders, a label table, or digits, mnist, fashion-mnist or cifar10."""
+    size: Size | None = None
+    """The side in pixels, or [height, width]. By default a backbone's own size, else 64."""
+    color: Literal["rgb", "gray"] = "rgb"
+    """Three channels or one."""
+    resize: Literal["squash", "pad", "crop"] = "squash"
+    """squash and pad keep the whole picture; crop keeps its middle."""
+    background: Literal["white", "gray", "black"] = "white"
+    """What shows through transparency and fills padding."""
+    val: Split | None = None
+    """A share of the training images, or a path. By default the data's own validation split, else 0.1."""
+    test: Split | None = None
+    """Likewise. By default the data's own test split, if it has one."""
+    fold: Annotated[str, Field(pattern=r"^\d+/\d+$"), expecting("a fold such as 2/5")] | None = None
+    """Such as 2/5: test on the second of five folds. `--folds` sets it."""
+    group: Text | None = None
+    """What must not straddle splits: a table's column, `folder`, or a regular expression for file names."""
+    exclude: Text | list[Text] | None = None
+    """Images to leave out: a list of paths, or a text file with one on each line."""
+    task: Literal["auto", "single", "multi"] = "auto"
+    """One label for each image, or any number."""
+    images: Text | None = None
+    """Tables: the folder with the images, if it is not the table's own folder or one inside it."""
+    image_column: Text | None = None
+    """Tables: the column with the file names, where that is ambiguous."""
+    label_column: Text | list[Text] | None = None
+    """Tables: the column with the labels, or a list of 0/1 columns, where that is ambiguous."""
+    label_separator: Text | None = None
+    """Tables: what stands between the labels in a cell, if it is not a semicolon, comma or bar."""
+
+    @model_validator(mode="after")
+    def _check_splits(self) -> Self:
+        if sum(share for share in (self.val, self.test) if isinstance(share, float)) >= 1:
+            raise Mistake("val and test together leave nothing to train on.", "test")
+        if self.fold:
+            index, count = map(int, self.fold.split("/"))
+            if not 1 <= index <= count or count < 2:
+                raise Mistake("expected one of at least two folds, such as 2/5.", "fold")
+        return self
+
+
+class Augment(Options):
+    """Random changes to the training images. What is not named is off, and each image gets its own draw."""
+
+    flip: Literal["none", "horizontal", "vertical", "both"] = "none"
+    """Mirror half of the images."""
+    rotate: float = Field(0, ge=0, le=180)
+    """Degrees, either way."""
+    shear: float = Field(0, ge=0, le=60)
+    """Degrees, either way, along the width."""
+    zoom: Share = 0
+    """0.2 scales by 0.8 to 1.2."""
+    stretch: Share = 0
+    """0.1 changes the ratio of width to height by 0.9 to 1.1, and keeps the area."""
+    shift: Strength = 0
+    """The share of each side, either way."""
+    fill: Literal["edge", "reflect", "black"] = "edge"
+    """What appears where the picture has moved away."""
+    brightness: Strength = 0
+    """0.2 multiplies the values by 0.8 to 1.2."""
+    contrast: Strength = 0
+    """0.2 multiplies the distance from the mean grey by 0.8 to 1.2."""
+    saturation: Strength = 0
+    """0.2 multiplies the distance from grey by 0.8 to 1.2."""
+    hue: float = Field(0, ge=0, le=0.5)
+    """The share of the colour circle, either way."""
+    blur: float = Field(0, ge=0, le=0.1)
+    """The largest deviation of a Gaussian blur, as a share of the shorter side."""
+    erase: Strength = 0
+    """The chance that a rectangle of 2% to 25% of the image is greyed out."""
+    mixup: float = Field(0, ge=0, le=10)
+    """Blend pairs of images and their labels; the alpha of the Beta distribution, such as 0.2."""
+    cutmix: float = Field(0, ge=0, le=10)
+    """Paste a part of another image and mix the labels by area; alpha again, such as 1."""
+
+    @property
+    def warps(self) -> bool:
+        return any((self.rotate, self.shear, self.zoom, self.stretch, self.shift))
+
+    @property
+    def is_on(self) -> bool:
+        return self != Augment()
+
+    @model_validator(mode="after")
+    def _fill_needs_a_warp(self) -> Self:
+        if self.fill != "edge" and not self.warps:
+            raise Mistake("has no effect without rotate, shear, zoom, stretch or shift.", "fill")
+        return self
+
+
+class Train(Options):
+    """How the weights are fitted."""
+
+    epochs: Annotated[int, Field(ge=0, le=100_000)] | None = None
+    """Passes over the data. By default 10, or more on small data; 3 for fine-tuning; 0 for a frozen backbone."""
+    time: Duration | None = None
+    """A budget for the whole run, such as 90s, 2m or 1h. The schedule shortens to fit it."""
+    batch_size: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """Images in one step, over all devices. By default 64, or 32 with a backbone."""
+    accumulate: int = Field(1, ge=1, le=4096)
+    """Take each step in this many smaller passes, to save memory."""
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
+    """muon takes the hidden weight matrices and leaves the rest to adamw."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """The peak learning rate. By default 0.002; 0.05 for sgd, 0.01 for muon; less for fine-tuning."""
+    momentum: Share | None = None
+    """For sgd and muon (Nesterov), 0.9 by default; for adam and adamw the first beta."""
+    weight_decay: Annotated[float, Field(ge=0, le=100)] | None = None
+    """On weight matrices only. By default 0.01; 0.0005 for sgd; 0 for adam."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls to zero after the warm-up."""
+    warmup: Share = 0.1
+    """The share of the run over which the rate rises."""
+    label_smoothing: Share = 0
+    """The share of each target that is spread over all classes."""
+    clip: Annotated[float, Field(gt=0)] | None = None
+    """The largest norm of the gradient."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Score and keep a moving average of the weights, with this decay for each step, such as 0.99."""
+    patience: Annotated[int, Field(ge=1)] | None = None
+    """Stop after this many epochs without a better one."""
+    best_by: Literal["balanced", "accuracy", "loss"] = "balanced"
+    """What picks the best epoch. balanced is balanced accuracy, or mAP for multi-label data."""
+    balance: Literal["none", "weights", "sample"] = "none"
+    """Make rare classes count equally, by weighting the loss or by drawing them more often."""
+    finetune: Literal["frozen", "partial", "full"] | None = None
+    """How much of a backbone trains after the head is fitted. By default partial: its last quarter."""
+    start_from: Text | None = None
+    """An earlier run whose weights, split and class order this one starts from. `--from` sets it."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto takes 16 bits only where the hardware is faster with them."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the split, the first weights, the order of images and the augmentation."""
+
+    @property
+    def step_settings(self) -> list[str]:
+        """The settings given that only gradient steps use, and the fit of a frozen backbone's head does not."""
+        always_used = {"epochs", "time", "label_smoothing", "balance", "finetune", "start_from", "seed"}
+        return list(self.model_dump(exclude_defaults=True, exclude=always_used))
+
+
+Number = Annotated[int | float, BeforeValidator(_int_or_float)]
+
+
+class Range(Options):
+    min: Number
+    max: Number
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min >= self.max or (self.log and self.min <= 0):
+            raise Mistake("an empty range")
+        return self
+
+
+Choices = Annotated[list[Any], Field(min_length=1)]
+
+
+class Sweep(Options):
+    """What `cnn sweep` searches."""
+
+    trials: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """How many trials in all. By default 20, unless there is a time budget."""
+    time: Duration | None = None
+    """No trial starts after this long."""
+    search: dict[
+        str, Annotated[Choices | Range, expecting("a list of choices, or {min: 1e-4, max: 1e-2, log: true}")]
+    ] = Field(default_factory=dict)
+    """Keys as `--set` takes them, each with a list of choices or a range (of whole numbers, if both ends are)."""
+
+
+class Config(Options):
+    data: Data = Data()
+    augment: Augment = Augment()
+    model: list[AnyLayer]
+    train: Train = Train()
+    sweep: Sweep | None = None
+
+    @classmethod
+    def advice(cls, unknown_key: str) -> str:
+        for name, section in (("data", Data), ("augment", Augment), ("train", Train)):
+            if unknown_key in section.model_fields:
+                return f"Indent it under `{name}:`."
+        return super().advice(unknown_key)
+
+    @property
+    def backbone(self) -> kinds.Pretrained | None:
+        return stack.backbone_of(self.model)
+
+    @property
+    def input_shape(self) -> Shape:
+        return 3 if self.data.color == "rgb" else 1, *pair(self.data.size or DEFAULT_SIZE)
+
+    def changed(self, **sections: dict[str, Any]) -> "Config":
+        """A copy with some settings replaced, as in `changed(train={"epochs": 3})`."""
+        copies = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
+        return self.model_copy(update=copies)
+
+    @field_validator("model")
+    @classmethod
+    def _needs_a_layer(cls, layers: list[AnyLayer]) -> list[AnyLayer]:
+        if not layers:
+            raise Mistake("the stack needs at least one layer.")
+        return layers
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        stack.check(self.model, self.input_shape)
+        for key in ("saturation", "hue"):
+            if getattr(self.augment, key) and self.data.color == "gray":
+                raise Mistake("has no effect on grey images. Remove it, or set data.color to rgb.", "augment", key)
+        train = self.train
+        if train.finetune and not self.backbone:
+            raise Mistake("needs a `pretrained` first layer.", "train", "finetune")
+        if train.epochs == 0 and not (self.backbone and train.finetune in (None, "frozen")):
+            raise Mistake("must be at least 1, unless a backbone stays frozen.", "train", "epochs")
+        if train.epochs == 0 and (unused := ["augment"] if self.augment.is_on else train.step_settings):
+            raise Mistake(f"must be at least 1, or `{unused[0]}` would have no effect.", "train", "epochs")
+        if self.data.val == 0 and (train.patience or train.best_by != "balanced"):
+            key = "patience" if train.patience else "best_by"
+            raise Mistake("needs validation images, and data.val is 0.", "train", key)
+        if train.batch_size and train.accumulate > train.batch_size:
+            raise Mistake(f"cannot split a batch of {train.batch_size} that often.", "train", "accumulate")
+        return self

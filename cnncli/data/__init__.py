@@ -1,0 +1,1 @@
+"""From a folder or a label table to split, decoded, cached images."""

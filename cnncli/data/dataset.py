@@ -1,0 +1,158 @@
+"""A manifest made ready for training: decoded, cleared of unreadable files, and split."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from cnncli.config.schema import DEFAULT_VAL, Data
+from cnncli.data import splits
+from cnncli.data.folders import EXPECTED_LAYOUT
+from cnncli.data.images import Images, load_images
+from cnncli.data.manifest import SPLITS, Manifest, Sample, class_counts, encode, sorted_classes
+from cnncli.runtime.errors import UserError, listed
+from cnncli.runtime.pixels import Preprocessing
+from cnncli.support.progress import log
+from cnncli.support.text import counted
+
+_TRAIN, _VAL, _TEST, _UNUSED = range(4)
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What an earlier run settled, and this one keeps."""
+
+    classes: list[str] = field(default_factory=list)
+    splits: Mapping[str, Set[str]] = field(default_factory=dict)  # each one's hashes and fingerprints
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Arrays have a row for each sample. `rows` lists each split's, and unreadable images are in none."""
+
+    samples: list[Sample]
+    classes: list[str]
+    labels: np.ndarray
+    images: Images
+    bundle: np.ndarray  # equal for images that are identical or in one group
+    rows: dict[str, np.ndarray]
+
+    @property
+    def multi_label(self) -> bool:
+        return self.labels.ndim == 2
+
+    def counts(self, split: str) -> np.ndarray:
+        return class_counts(self.labels[self.rows[split]], len(self.classes))
+
+    def seen(self, split: str) -> np.ndarray:
+        """Which of a split's images are identical to a training image."""
+        fingerprints = self.images.facts["fingerprint"]
+        return np.isin(fingerprints[self.rows[split]], fingerprints[self.rows["train"]])
+
+
+def training_classes(manifest: Manifest, samples: list[Sample] | None = None) -> list[str]:
+    found = {label for s in samples or manifest.samples if s.split == "train" for label in s.labels}
+    classes = sorted_classes(found.union(manifest.declared))
+    if len(classes) < (1 if manifest.multi_label else 2):
+        what = f"only one class, {classes[0]!r}" if classes else "no classes"
+        raise UserError(f"The training images have {what}, and a classifier needs two.\n\n{EXPECTED_LAYOUT}")
+    return classes
+
+
+def prepare(
+    manifest: Manifest, data: Data, preprocessing: Preprocessing, seed: int, earlier: Earlier | None = None
+) -> Dataset:
+    earlier, samples = earlier or Earlier(), manifest.samples
+    encode([s for s in samples if s.split != "train"], training_classes(manifest), manifest.multi_label, "training")
+    images = load_images([sample.path for sample in samples], preprocessing)
+    _report_unreadable(images)
+    readable = np.ones(len(samples), bool)
+    readable[list(images.errors)] = False
+    kept = [sample for sample, is_readable in zip(samples, readable, strict=True) if is_readable]
+    found = training_classes(manifest, kept)
+    if lost := set(training_classes(manifest)) - set(found):
+        log.warning(f"No readable image is left of {listed(sorted(lost))}, so the model will not know it.")
+    classes = list(dict.fromkeys([*(name for name in earlier.classes if name in found), *found]))
+    encoded = encode(kept, classes, manifest.multi_label, "training")
+    labels = np.zeros((len(samples), *encoded.shape[1:]), encoded.dtype)
+    labels[readable] = encoded
+
+    bundle = splits.bundles(images.facts["fingerprint"].tolist(), [sample.group for sample in samples])
+    place = np.where(readable, [SPLITS.index(sample.split) for sample in samples], _UNUSED)
+    _split_automatically(place, splits.strata(labels), bundle, _pinned(images, bundle, earlier), data, seed)
+    rows = {name: np.flatnonzero(place == number) for number, name in enumerate(SPLITS)}
+
+    levels = images.facts["levels"][rows["train"]]
+    if preprocessing.levels is None and not np.isnan(levels).all():
+        # Quantiles, so that a few burnt-out images do not squeeze all the others into the darkest shades.
+        black = float(np.nanquantile(levels[:, 0], 0.01, method="lower"))
+        white = float(np.nanquantile(levels[:, 1], 0.99, method="higher"))
+        log.info(f"Images with more than 8 bits are read from {black:g} (black) to {white:g} (white).")
+        images = load_images(images.paths, replace(preprocessing, levels=(black, max(white, black + 1e-3))))
+    dataset = Dataset(samples, classes, labels, images, bundle, rows)
+    _report_splits(dataset, data)
+    return dataset
+
+
+def _report_unreadable(images: Images) -> None:
+    if not images.errors:
+        return
+    examples = [f"\n  {images.paths[row]}: {error}" for row, error in list(images.errors.items())[:5]]
+    share = f"{len(images.errors):,} of {len(images.paths):,} images"
+    if len(images.errors) > len(images.paths) / 10:
+        raise UserError(f"{share} are unreadable, which is over a tenth. `cnn check` lists all.{''.join(examples)}")
+    log.warning(f"{share} are unreadable and left out; a run lists them in unreadable.csv.{''.join(examples)}")
+
+
+def _pinned(images: Images, bundle: np.ndarray, earlier: Earlier) -> list[np.ndarray]:
+    """For each split, the rows whose bundle an earlier run had in it."""
+    return [np.isin(bundle, bundle[images.are_among(earlier.splits.get(split, set()))]) for split in SPLITS]
+
+
+def _split_automatically(
+    place: np.ndarray, stratum: np.ndarray, bundle: np.ndarray, pinned: list[np.ndarray], data: Data, seed: int
+) -> None:
+    """Move training images to the splits that the user gave as a share, or left to us."""
+    val = DEFAULT_VAL if data.val is None and not (place == _VAL).any() else data.val
+    shares = {_TEST: data.test, _VAL: val}
+    if data.fold:
+        place[place == _TEST] = _UNUSED
+        place[place == _VAL] = _TRAIN
+        index, count = map(int, data.fold.split("/"))
+        pool = np.flatnonzero(place == _TRAIN)
+        if len(np.unique(bundle[pool])) < count:
+            raise UserError(f"There are too few distinct images or groups for {count} folds.")
+        place[pool[splits.folds(stratum[pool], bundle[pool], count, [seed]) == index - 1]] = _TEST
+        shares = {_VAL: val if isinstance(val, float) else DEFAULT_VAL}
+    kinds = int(stratum.max()) + 1
+    totals = np.bincount(stratum[place == _TRAIN], minlength=kinds)
+    for split, share in shares.items():
+        if not isinstance(share, float) or not share:
+            continue
+        place[(place == _TRAIN) & pinned[split] & ~pinned[_TRAIN]] = split
+        present = np.bincount(stratum[place == split], minlength=kinds)
+        wanted = np.maximum(np.rint(totals * share), totals > 1) - present
+        free = np.flatnonzero((place == _TRAIN) & ~pinned[_TRAIN] & ~pinned[_VAL])
+        place[free[splits.hold_out(stratum[free], bundle[free], wanted.clip(0), [seed, split])]] = split
+
+
+def _report_splits(dataset: Dataset, data: Data) -> None:
+    counts = dataset.counts("train")
+    if lone := [c for c, n, held in zip(dataset.classes, counts, dataset.counts("val"), strict=True) if n == 1 > held]:
+        log.warning(f"Only one image of {listed(lone)}: it stays in training, so validation cannot score that class.")
+    if absent := [name for name, count in zip(dataset.classes, counts, strict=True) if not count]:
+        log.warning(f"No training image shows {listed(absent)}.")
+    if not len(dataset.rows["val"]) and data.val != 0:
+        log.warning("There are too few distinct images or groups to hold any out, so the last epoch is kept.")
+    groups = {split: {dataset.samples[row].group for row in rows} - {None} for split, rows in dataset.rows.items()}
+    for split in ("val", "test"):
+        if copies := int(dataset.seen(split).sum()):
+            log.warning(f"{counted(copies, split + ' image')}: identical to a training image, so also scored without.")
+        if shared := groups[split] & groups["train"]:
+            problem = (
+                f"Your own train and {split} splits share the groups {listed(sorted(map(str, shared)))}, which "
+                f"flatters the score. Move each group to one split, or set data.{split} to a share."
+            )
+            if data.group:
+                raise UserError(problem)
+            log.warning(problem)  # we only guessed that the column holds groups

@@ -1,0 +1,70 @@
+"""A list of labelled images, as every data layout yields it."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cnncli.runtime.errors import UserError, suggest
+
+SPLITS = ("train", "val", "test")
+
+_SPLIT_NAME = re.compile(
+    r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)|(?P<test>test(?:ing|1)?))"
+    r"(?:[_ -]?(?:set|data|images))?",
+    re.I,
+)
+
+
+class Sample(NamedTuple):
+    path: str
+    labels: tuple[str, ...]
+    split: str = "train"
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    samples: list[Sample]
+    multi_label: bool = False
+    declared: tuple[str, ...] = ()  # classes that exist even without an image, such as a table's columns
+
+
+def split_named(name: str) -> str | None:
+    """train, val or test, if this is one of the names that people give them."""
+    match = _SPLIT_NAME.fullmatch(name.strip())
+    return match.lastgroup if match else None
+
+
+def canonical(name: str) -> str:
+    """macOS stores accents apart from their letters; names must match whichever system wrote them."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def sorted_classes(names: Iterable[str]) -> list[str]:
+    """In reading order, with 2 before 10."""
+    return sorted(set(names), key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
+
+
+def encode(samples: Sequence[Sample], classes: list[str], multi_label: bool, owner: str) -> np.ndarray:
+    """Class indices (images,), or for multi-label booleans (images, classes). Classes match by name."""
+    index = {name: position for position, name in enumerate(classes)}
+    for sample in samples:
+        for label in sample.labels:
+            if label not in index:
+                raise UserError(f"The class {label!r} ({sample.path}) is unknown to {owner}. {suggest(label, classes)}")
+        if not multi_label and len(sample.labels) != 1:
+            raise UserError(f"{sample.path} has {len(sample.labels)} labels, but {owner} has one for each image.")
+    if not multi_label:
+        return np.array([index[sample.labels[0]] for sample in samples], np.int64)
+    marks = np.zeros((len(samples), len(classes)), bool)
+    for row, sample in enumerate(samples):
+        marks[row, [index[label] for label in sample.labels]] = True
+    return marks
+
+
+def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
+    return labels.sum(axis=0) if labels.ndim == 2 else np.bincount(labels, minlength=classes)

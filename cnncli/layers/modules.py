@@ -1,0 +1,50 @@
+"""The few modules that torch.nn lacks."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Normalize(nn.Module):
+    """Standardises pixels in 0..1 by each channel's mean and deviation, which are stored with the weights."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.full((channels, 1, 1), 0.5))
+        self.register_buffer("std", torch.full((channels, 1, 1), 0.25))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+class SumPool(nn.Module):
+    # Average pooling's `divisor_override` would do this too, but the ONNX exporter drops it silently.
+    def __init__(self, size: tuple[int, int], stride: tuple[int, int]) -> None:
+        super().__init__()
+        self.average, self.area = nn.AvgPool2d(size, stride), size[0] * size[1]
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.average(maps) * self.area
+
+
+class GlobalPool(nn.Module):
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.reduce = {"avg": torch.mean, "max": torch.amax, "sum": torch.sum}[kind]
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.reduce(maps, (2, 3))  # type: ignore[operator]
+
+    def extra_repr(self) -> str:
+        return self.reduce.__name__
+
+
+class Residual(nn.Module):
+    def __init__(self, body: nn.Module, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.body, self.shortcut = body, shortcut
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.body(inputs) + self.shortcut(inputs)

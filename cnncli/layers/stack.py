@@ -1,0 +1,199 @@
+"""From a list of layers to a plan with every shape known, or to the mistake that prevents one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from cnncli.layers import kinds
+from cnncli.layers.base import Layer, Shape
+from cnncli.layers.options import Location, Mistake
+
+MAX_LAYERS = 2000
+
+
+@dataclass(frozen=True)
+class Step:
+    """A layer in its place. A residual's own layers are its `body` and its `shortcut`."""
+
+    name: str
+    layer: Layer
+    given: Shape
+    shape: Shape
+    parameters: int
+    multiply_adds: int
+    body: tuple["Step", ...] = ()
+    shortcut: tuple["Step", ...] = ()
+
+
+# Measures a backbone: (layer, input shape, whether maps are wanted) to its step.
+Measure = Callable[[kinds.Pretrained, Shape, bool], Step]
+_Placed = tuple[Location, Layer]
+
+
+def backbone_of(layers: Sequence[Layer]) -> kinds.Pretrained | None:
+    return layers[0] if layers and isinstance(layers[0], kinds.Pretrained) else None
+
+
+def output_units(layers: Sequence[Layer], classes: int, multi_label: bool) -> int:
+    kind = layers[-1].type if isinstance(layers[-1], kinds.Output) else "auto"
+    location = ("model", len(layers) - 1)
+    if multi_label and kind == "softmax":
+        raise Mistake("softmax picks one class, but the data is multi-label. Use `output: sigmoid`.", *location)
+    if multi_label or kind != "sigmoid":
+        return classes
+    if classes > 2:
+        raise Mistake(
+            f"sigmoid suits two classes or multi-label data, and there are {classes} classes. "
+            "Use `output: softmax`, or set `data.task: multi`.",
+            *location,
+        )
+    return 1
+
+
+def _roomy(layer: kinds.Pretrained, given: Shape, maps: bool) -> Step:
+    """A stand-in for a backbone that is not loaded, which any later layer fits."""
+    channels = 720_720 * 1024  # divisible by any likely number of groups
+    return Step("", layer, given, (channels, 4096, 4096) if maps else (channels,), 0, 0)
+
+
+def check(layers: Sequence[Layer], given: Shape) -> None:
+    """Find what can be found before the data is read or a backbone is loaded."""
+    _Planner(_roomy).hidden(layers, given)
+
+
+def plan(
+    layers: Sequence[Layer], given: Shape, classes: int, multi_label: bool, measure: Measure = _roomy
+) -> list[Step]:
+    """The steps from an image shaped (channels, height, width) to the output's logits."""
+    units = output_units(layers, classes, multi_label)
+    steps = _Planner(measure).hidden(layers, given)
+    if not isinstance(layers[-1], kinds.Output):
+        last = next((s for s in reversed(steps) if not isinstance(s.layer, kinds.Activation)), None)
+        if last and isinstance(last.layer, kinds.Dense) and last.layer.units in (1, classes):
+            raise Mistake(
+                f"the stack ends in `dense: {last.layer.units}`, but the layer that scores the classes is added "
+                f"for you. Replace it with `output: {'sigmoid' if last.layer.units == 1 else 'softmax'}`.",
+                "model",
+                max(index for index, layer in enumerate(layers) if not isinstance(layer, kinds.Activation)),
+            )
+    output = kinds.Dense(units=units, activation="linear")
+    return [*steps, _step("output", output, steps[-1].shape)]
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        yield from walk(step.body + step.shortcut)
+
+
+def _step(name: str, layer: Layer, given: Shape) -> Step:
+    return Step(name, layer, given, layer.shape(given), layer.parameters(given), layer.multiply_adds(given))
+
+
+class _Planner:
+    def __init__(self, measure: Measure) -> None:
+        self.measure = measure
+        self.names: Counter[str] = Counter()
+        self.unrolled = 0
+
+    def hidden(self, layers: Sequence[Layer], given: Shape) -> list[Step]:
+        """The steps before the output layer."""
+        last = ("model", len(layers) - 1)
+        placed = list(self._unroll(layers[:-1] if isinstance(layers[-1], kinds.Output) else layers, ("model",)))
+        steps = []
+        if backbone := backbone_of(layers):
+            placed = placed[1:]
+            needs = (layer.takes for _, layer in _leaves(placed) if layer.takes != "either")
+            steps.append(self.measure(backbone, given, next(needs, "vector") == "maps"))
+            given = steps[0].shape
+        steps += self._chain(placed, given)
+        if len(steps[-1].shape if steps else given) != 1:
+            raise Mistake("the output needs a vector. Add `flatten` or `global_pool` before it.", *last)
+        return steps
+
+    def _unroll(self, layers: Sequence[Layer], parent: Location) -> Iterator[_Placed]:
+        for index, layer in enumerate(layers):
+            location = (*parent, index)
+            if isinstance(layer, kinds.Repeat):
+                for _ in range(layer.times):
+                    yield from self._unroll(layer.layers, (*location, "repeat", "layers"))
+                continue
+            self.unrolled += 1
+            if self.unrolled > MAX_LAYERS:
+                raise Mistake(f"the stack is past the limit of {MAX_LAYERS:,} layers.", *location[:2])
+            yield location, layer
+
+    def _chain(self, placed: list[_Placed], given: Shape) -> list[Step]:
+        steps = []
+        for index, (location, layer) in enumerate(placed):
+            try:
+                _check_place(layer, given)
+                if isinstance(layer, kinds.Weighted) and _is_replaced(layer, placed[index + 1 :]):
+                    layer = layer.model_copy(update={"activation": "linear"})
+                self.names[layer.key] += 1
+                name = f"{layer.key}{self.names[layer.key]}"
+                if isinstance(layer, kinds.Residual):
+                    steps.append(self._residual(name, layer, given, location))
+                else:
+                    steps.append(_step(name, layer, given))
+            except Mistake as mistake:
+                raise Mistake(str(mistake), *(mistake.location or location)) from None
+            given = steps[-1].shape
+        return steps
+
+    def _residual(self, name: str, layer: kinds.Residual, given: Shape, location: Location) -> Step:
+        body = self._chain(list(self._unroll(layer.layers, (*location, "residual", "layers"))), given)
+        shape = body[-1].shape
+        shortcut = () if shape == given else (_step("projection", _projection(body), given),)
+        if shortcut and shortcut[0].shape != shape:
+            raise Mistake(
+                f"a residual adds its {'x'.join(map(str, given))} input to its {'x'.join(map(str, shape))} "
+                "output, and no stride links the two. Give its convolutions `padding: same`."
+            )
+        inner = (*body, *shortcut)
+        step = Step(name, layer, given, shape, sum(s.parameters for s in inner), 0, tuple(body), shortcut)
+        return replace(step, multiply_adds=sum(s.multiply_adds for s in inner))
+
+
+def _leaves(placed: Sequence[_Placed]) -> Iterator[_Placed]:
+    for location, layer in placed:
+        if isinstance(layer, kinds.Residual | kinds.Repeat):
+            yield from _leaves([(location, inner) for inner in layer.layers])
+        else:
+            yield location, layer
+
+
+def _check_place(layer: Layer, given: Shape) -> None:
+    if isinstance(layer, kinds.Pretrained):
+        raise Mistake("a pretrained backbone must be the first layer.")
+    if isinstance(layer, kinds.Output):
+        raise Mistake("`output` must be the last layer.")
+    if layer.takes == "maps" and len(given) != 3:
+        raise Mistake(f"{layer.key} needs maps, but they were flattened. Move it before flatten or global_pool.")
+    if layer.takes == "vector" and len(given) != 1:
+        raise Mistake(f"{layer.key} needs a vector. Add `flatten` or `global_pool` before it.")
+
+
+def _is_replaced(layer: kinds.Weighted, following: list[_Placed]) -> bool:
+    """Whether an `activation` layer stands in for this layer's default one, as textbooks write it."""
+    passed = kinds.BatchNorm | kinds.Pool | kinds.Dropout
+    first = next((other for _, other in following if not isinstance(other, passed)), None)
+    return layer.activation is None and isinstance(first, kinds.Activation)
+
+
+def _projection(body: Sequence[Step]) -> Layer:
+    """The cheapest layer that could take a residual's input to the shape of its output."""
+    given, shape = body[0].given, body[-1].shape
+    if len(given) != len(shape):
+        raise Mistake("a residual cannot flatten its input. Move flatten or global_pool after it.")
+    normed = any(getattr(step.layer, "batchnorm", isinstance(step.layer, kinds.BatchNorm)) for step in body)
+    if len(shape) == 1:
+        return kinds.Dense.model_construct(units=shape[0], activation="linear", batchnorm=normed)
+    rows = columns = 1
+    for step in walk(body):
+        if step.name != "projection":
+            _, stride = step.layer.window(step.given)
+            rows, columns = rows * stride[0], columns * stride[1]
+    return kinds.Conv.model_construct(
+        filters=shape[0], kernel=1, stride=(rows, columns), activation="linear", batchnorm=normed
+    )

@@ -1,0 +1,1 @@
+"""Networks in torch: built, augmented, stored and exported."""

@@ -1,0 +1,68 @@
+"""What the frozen part of a network makes of each image: computed once, in full precision, and cached."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from cnncli.data.cache import Shelf
+from cnncli.data.images import Images
+from cnncli.model.exporting import fastest_runner
+from cnncli.model.inference import FromPixels, batch_size, to_device
+from cnncli.model.store import checksum
+from cnncli.runtime.parallel import batched, map_ahead
+from cnncli.support.files import digest
+from cnncli.support.progress import Progress
+
+_WORTH_EXPORTING = 64  # images
+
+
+class Extractor:
+    def __init__(self, trunk: nn.Sequential, shape: Sequence[int], images: Images, device: torch.device) -> None:
+        self.trunk, self.images, self.device = trunk.eval(), images, device
+        self.batch_size = batch_size(images.preprocessing, device)
+        recipe = f"{checksum(trunk.state_dict())} {trunk} {shape} {images.preprocessing}"
+        self.shelf = Shelf(recipe, shape, np.float32)
+        self._run: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def features(self, rows: np.ndarray) -> np.ndarray:
+        """A row of features for each of these images. Only those that the cache has not seen are computed."""
+        names = self.images.facts["fingerprint"][rows]
+        entry = self.shelf.entry(digest(names.tobytes()), len(rows), lambda: self._each(rows), lambda: {"names": names})
+        return entry.rows if entry else np.stack(list(self._each(rows)))
+
+    def is_missing(self, rows: np.ndarray) -> np.ndarray:
+        return np.array(
+            [not self.shelf.earlier(name) for name in self.images.facts["fingerprint"][rows].tolist()], bool
+        )
+
+    def seconds_per_image(self, rows: np.ndarray) -> float:
+        pixels, run, times = self.images.take(rows[: self.batch_size]), self._runner(rows), []
+        for _ in range(3):
+            started = time.perf_counter()
+            run(pixels)
+            times.append(time.perf_counter() - started)
+        return min(times) / len(pixels)
+
+    def _each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        missing = rows[self.is_missing(rows)]
+        batches = map_ahead(lambda batch: self.images.take(np.array(batch)), batched(missing, self.batch_size), 1)
+        computed = (features for pixels in batches for features in self._runner(missing)(pixels))
+        with Progress("Features", len(missing)) as progress:
+            for name in self.images.facts["fingerprint"][rows].tolist():
+                if earlier := self.shelf.earlier(name):
+                    yield earlier[0].rows[earlier[1]]
+                else:
+                    yield next(computed)
+                    progress.advance()
+
+    def _runner(self, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        if self._run is None:
+            to_device(self.trunk, self.device)
+            if self.device.type == "cpu" and len(rows) >= _WORTH_EXPORTING:
+                self._run = fastest_runner(self.trunk, self.images.take(rows[:2]))
+            else:
+                self._run = FromPixels(self.trunk).run
+        return self._run

@@ -1,0 +1,1 @@
+"""Charts, contact sheets and pages, drawn from plain records."""

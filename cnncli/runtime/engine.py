@@ -1,0 +1,54 @@
+"""Running an ONNX file."""
+
+import os
+from typing import Any, Protocol
+
+import numpy as np
+
+from .card import Card
+from .errors import UserError
+from .parallel import CORES
+from .pixels import Preprocessing
+
+INPUT = "images"
+
+
+class Engine(Protocol):
+    """Turns uint8 pixels (batch, height, width, channels) into probabilities (batch, classes)."""
+
+    card: Card
+    batch_size: int
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
+
+
+def open_session(model: str | bytes) -> Any:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    if os.cpu_count() != CORES:  # left alone, it would take every core, also those that we may not use
+        options.intra_op_num_threads = CORES
+    # Between batches, idle threads must leave their cores to the image decoders.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def cpu_batch_size(preprocessing: Preprocessing) -> int:
+    """Few enough images for their feature maps to stay in the processor's cache."""
+    return min(128, max(1, 200_000 // (preprocessing.height * preprocessing.width)))
+
+
+class OnnxEngine:
+    def __init__(self, file: str | os.PathLike[str]) -> None:
+        try:
+            self.session = open_session(os.fspath(file))
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+            raise UserError(f"{file} is damaged, or is not an ONNX model: {error}") from error
+        self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
+        self.card = Card.from_metadata(self.metadata, file)
+        self.batch_size = cpu_batch_size(self.card.preprocessing)
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        return self.session.run(None, {INPUT: pixels})[0]

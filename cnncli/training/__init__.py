@@ -1,0 +1,1 @@
+"""Fitting weights, and recording it so that nothing is lost."""

@@ -1,0 +1,81 @@
+"""Batches for the loop: their order, and their way to the device. Randomness follows from seed and step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cnncli.config.schema import Config
+from cnncli.data.dataset import Dataset
+from cnncli.model.augment import Draws, augment
+from cnncli.model.device import as_images
+from cnncli.model.objective import Objective
+from cnncli.runtime.parallel import map_ahead
+from cnncli.scoring.metrics import marks
+from cnncli.training.team import Team
+
+_ORDER, _AUGMENTATION = range(2)
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor  # this process's share
+    targets: Tensor
+    size: int  # over all processes
+
+
+@dataclass(frozen=True)
+class Feed:
+    dataset: Dataset
+    config: Config
+    objective: Objective
+    team: Team
+    take: Callable[[np.ndarray], np.ndarray]  # pixels for rows, or a frozen backbone's features
+
+    @property
+    def batch_size(self) -> int:
+        return self.config.train.batch_size or 32
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Batches are of even size, so that no last one is left with a single image, which batch norm refuses."""
+        images = len(self.dataset.rows["train"])
+        least = min(self.batch_size, 2 * self.team.size)
+        return max(1, min(ceil(images / self.batch_size), images // least))
+
+    def epoch(self, number: int) -> list[np.ndarray]:
+        rows, rng = self.dataset.rows["train"], np.random.default_rng([self.config.train.seed, _ORDER, number])
+        if self.config.train.balance != "sample":
+            return np.array_split(rng.permutation(rows), self.steps_per_epoch)
+        labels, counts = self.dataset.labels[rows], self.dataset.counts("train").clip(1)
+        if labels.ndim == 1:
+            chance = 1 / counts[labels]
+        else:  # an image counts as its rarest label
+            chance = (marks(labels, len(counts)) / counts).max(axis=1)
+            chance[chance == 0] = 1 / max(1, (chance == 0).sum())
+        return np.array_split(rng.choice(rows, len(rows), p=chance / chance.sum()), self.steps_per_epoch)
+
+    def training(self, batches: Sequence[np.ndarray], first_step: int) -> Iterator[Batch]:
+        shares = [rows[self.team.share(len(rows))] for rows in batches]
+        for number, inputs in enumerate(self._loaded(shares)):
+            size = len(batches[number])
+            targets = self.objective.targets(self.dataset.labels[shares[number]])
+            targets = targets.to(inputs.device, non_blocking=inputs.is_cuda)
+            if self.config.augment.is_on:
+                rng = np.random.default_rng([self.config.train.seed, _AUGMENTATION, first_step + number])
+                inputs, targets = augment(inputs, targets, self.config.augment, Draws(rng, size, self.team.share(size)))
+            yield Batch(inputs, targets, size)
+
+    def validation(self, batch_size: int) -> Iterator[Tensor]:
+        rows = self.dataset.rows["val"]
+        rows = rows[self.team.share(len(rows))]
+        return self._loaded([rows[start : start + batch_size] for start in range(0, len(rows), batch_size)])
+
+    def _loaded(self, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
+        is_decoding = self.dataset.images.cached is None
+        for values in map_ahead(self.take, batches) if is_decoding else map_ahead(self.take, batches, 2):
+            is_pixels = values.dtype == np.uint8
+            yield as_images(values, self.team.device) if is_pixels else torch.from_numpy(values).to(self.team.device)

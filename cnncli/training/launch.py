@@ -1,0 +1,99 @@
+"""Forming a team: alone, under torchrun, or as the leader of local processes."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+from torch import distributed
+
+from cnncli.model.device import choose_device
+from cnncli.runtime.errors import CnnError, UserError
+from cnncli.support import machine
+from cnncli.training.team import Distributed, Team
+
+_STORE_VARIABLE = "CNN_TEAM_STORE"
+
+
+@contextmanager
+def join(device_name: str, processes: int) -> Iterator[Team]:
+    device = choose_device(device_name)
+    if machine.rank() is not None:
+        if processes > 1:
+            raise UserError("Under torchrun, its --nproc-per-node sets the number of processes.")
+        with _disbanding(_join_launched(device)) as team:
+            yield team
+    elif processes > 1:
+        with _followers(device, processes) as store, _disbanding(Distributed(device, store, 0, processes, 0)) as team:
+            yield team
+    else:
+        yield Team(device)
+
+
+def job_name() -> str | None:
+    """A name that is the same each time that one torchrun restarts its workers."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    launcher = psutil.Process(os.getppid())
+    return f"{os.environ['TORCHELASTIC_RUN_ID']} {launcher.pid} {launcher.create_time():.0f}"
+
+
+def _join_launched(device: torch.device) -> Team:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store: distributed.Store
+    if path := os.environ.get(_STORE_VARIABLE):
+        store = distributed.FileStore(path, size)
+    else:
+        store, _, _ = next(distributed.rendezvous("env://"))
+        # torchrun's store outlives a restart, and with it the addresses of the workers that died.
+        attempt = (store.add("cnn/arrivals", 1) - 1) // size
+        store = distributed.PrefixStore(f"cnn/{attempt}", store)
+    return Distributed(device, store, rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+
+
+@contextmanager
+def _disbanding(team: Team) -> Iterator[Team]:
+    try:
+        yield team
+    finally:
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def _followers(device: torch.device, size: int) -> Iterator[distributed.Store]:
+    """Start the other processes. They need no arguments: the leader tells them the config."""
+    if device.index or device.type == "mps":
+        raise UserError("--processes takes --device cpu, or cuda for one GPU each, counted from the first.")
+    if device.type == "cuda" and size > torch.cuda.device_count():
+        raise UserError(f"--processes {size} needs as many GPUs, and there are {torch.cuda.device_count()}.")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // size))
+    if loopback := next((name for name in ("lo", "lo0") if name in psutil.net_if_addrs()), None):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Path(folder, "errors").open("w+") as errors:
+        path = os.path.join(folder, "store")
+        shared = {_STORE_VARIABLE: path, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(torch.get_num_threads())}
+        command = [sys.executable, "-m", "cnncli", "train", "--device", device.type]
+        children = [
+            subprocess.Popen(command, env=os.environ | shared | {"RANK": str(rank)}, stdout=errors, stderr=errors)
+            for rank in range(1, size)
+        ]
+        try:
+            yield distributed.FileStore(path, size)
+        except RuntimeError as error:  # which is how a lost connection shows
+            time.sleep(1)  # for the lost process to finish dying
+            if not any(child.poll() for child in children):
+                raise
+            errors.seek(0)
+            raise CnnError(f"One of the processes ended early. {errors.read()[-1000:]}".strip()) from error
+        finally:
+            torch.set_num_threads(threads)
+            for child in children:
+                child.kill()
+                child.wait()

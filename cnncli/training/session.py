@@ -1,0 +1,177 @@
+"""One run, from a config and its folder to a finished model; afresh, or from its checkpoint."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from cnncli.config.loading import to_yaml
+from cnncli.config.schema import Config
+from cnncli.data.dataset import Dataset, Earlier, prepare, training_classes
+from cnncli.data.manifest import Manifest
+from cnncli.layers.options import Mistake
+from cnncli.layers.stack import Step
+from cnncli.model import backbones
+from cnncli.model.builder import assemble, plan
+from cnncli.model.device import choose_precision, tune_for_training
+from cnncli.model.inference import to_device
+from cnncli.model.objective import Objective
+from cnncli.model.store import read_card
+from cnncli.pictures.sheets import encoded
+from cnncli.runs.folder import Run
+from cnncli.runs.split_file import changes_since, read_split, splits_by_content, write_split
+from cnncli.runtime.card import Card
+from cnncli.runtime.errors import UserError, listed
+from cnncli.support import files
+from cnncli.support.progress import log
+from cnncli.support.text import counted
+from cnncli.training import defaults, transfer
+from cnncli.training.checkpoint import Checkpoint, read_checkpoint
+from cnncli.training.feed import Feed
+from cnncli.training.finish import finish
+from cnncli.training.journal import Journal
+from cnncli.training.learner import Learner, part_of
+from cnncli.training.loop import fit
+from cnncli.training.preview import augmented_sheet
+from cnncli.training.role import Role
+from cnncli.training.schedule import Clock, Position
+from cnncli.training.start import check_fit, first_model
+from cnncli.training.team import Team
+
+
+def train_run(run: Run, config: Config, manifest: Manifest, team: Team, started: float, role: Role) -> None:
+    tune_for_training(team.device)
+    saved = team.from_leader(lambda: read_checkpoint(run))
+    config = defaults.with_size(config)
+    steps = plan(config.model, config.input_shape, len(training_classes(manifest)), manifest.multi_label)
+    check_fit(config, steps, team)
+    if config.backbone and not (saved or config.train.start_from):
+        team.from_leader(lambda: backbones.weights_file(config.backbone))  # type: ignore[arg-type]  # before the decoding
+    dataset = _dataset(run, config, manifest, saved, team)
+    steps = plan(config.model, config.input_shape, len(dataset.classes), dataset.multi_label)
+
+    model = assemble(steps) if saved or not team.leads else first_model(config, steps, dataset)
+    if saved:
+        model.load_state_dict(part_of(saved.tensors, "model"))
+    to_device(model, team.device).eval()
+    precision = choose_precision(config.train.precision, team.device)
+    config = team.from_leader(lambda: defaults.with_schedule(config, model, len(dataset.rows["train"]), precision))
+    journal = _open_journal(run, config, steps, dataset, saved, team, started)
+    _announce(run, config, steps, dataset, team, journal.position)
+
+    _train(model, config, steps, dataset, journal, saved, team, role)
+    if team.leads:
+        result = finish(run, dataset, journal, team.device, role)
+        files.write_json(run.result_file, result | {"seconds": round(journal.clock.spent, 1)})
+
+
+def _dataset(run: Run, config: Config, manifest: Manifest, saved: Checkpoint | None, team: Team) -> Dataset:
+    preprocessing, earlier = defaults.preprocessing_for(config), Earlier()
+    before = run if saved else Run(Path(config.train.start_from)) if config.train.start_from else None
+    lines = team.from_leader(lambda: read_split(before)) if before else []
+    if before:
+        card = saved.card if saved else team.from_leader(lambda: read_card(before.model_file))
+        preprocessing = replace(preprocessing, levels=card.preprocessing.levels)
+        earlier = Earlier(card.classes, splits_by_content(lines))
+    dataset = prepare(manifest, config.data, preprocessing, config.train.seed, earlier)
+    if saved and (changes := changes_since(lines, dataset)):
+        raise UserError(
+            f"The data has changed since {run} started: {changes}. Restore it to resume, "
+            "or start a new run from this one with `cnn train DATA --from RUN`."
+        )
+    content = files.digest(dataset.images.facts["hash"].tobytes() + dataset.labels.tobytes())
+    if len(set(team.gather(content))) > 1:
+        raise UserError("The machines do not see the same images and labels under data.path.")
+    if len(dataset.rows["train"]) < 2 * team.size:
+        raise UserError(f"Training needs at least {2 * team.size} images: two for each process.")
+    if config.train.patience and not len(dataset.rows["val"]):
+        raise Mistake("needs validation images, and none could be held out.", "train", "patience")
+    return dataset
+
+
+def _open_journal(
+    run: Run, config: Config, steps: list[Step], dataset: Dataset, saved: Checkpoint | None, team: Team, started: float
+) -> Journal:
+    """Write what is settled. From here on the folder's records belong to this attempt."""
+    settings = config.train
+    position = saved.position if saved else Position([settings.epochs, settings.time], passes=settings.accumulate)
+    if position.planned != [settings.epochs, settings.time] and (settings.epochs or 0) <= position.epoch:
+        raise UserError(f"{run} has done {counted(position.epoch, 'epoch')}. To go on, set train.epochs above that.")
+    position.replan(settings)
+    position.passes = max(position.passes, settings.accumulate)
+    layers = [layer.written() for layer in config.model]
+    if config.backbone:  # in full, and without the path of a file that the model no longer needs
+        layers[0] = {"pretrained": {"name": backbones.timm_name(config.backbone.name)}}
+    card = Card(dataset.classes, dataset.multi_label, layers, dataset.images.preprocessing, config.augment.flip)
+    if team.leads:
+        for outdated in (run.result_file, run.onnx_file, run.report_file):
+            outdated.unlink(missing_ok=True)
+        files.write(run.config_file, to_yaml(config))
+        write_split(run, dataset)
+    clock = Clock(started, settings.time, position.seconds)
+    journal = Journal(run if team.leads else None, card, settings, position, clock)
+    if journal.board:
+        journal.board.config(to_yaml(config))
+        journal.board.picture("train", "training_images", encoded(augmented_sheet(dataset, config, 16)))
+    return journal
+
+
+def _announce(run: Run, config: Config, steps: list[Step], dataset: Dataset, team: Team, position: Position) -> None:
+    sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in dataset.rows.items() if len(rows))
+    log.info(f"Data: {sizes} images in {counted(len(dataset.classes), 'class')} ({listed(dataset.classes, 8)}).")
+    where = f"{team.device.type}{f' in {team.size} processes' if team.size > 1 else ''}"
+    precision = config.train.precision if config.train.epochs else "fp32"
+    action = f"Resuming {run} after step {position.step:,}" if position.step else f"Training {run}"
+    log.info(f"{action}: {sum(step.parameters for step in steps):,} parameters, on {where}, {precision}.")
+
+
+def _train(
+    model: nn.Sequential,
+    config: Config,
+    steps: list[Step],
+    dataset: Dataset,
+    journal: Journal,
+    saved: Checkpoint | None,
+    team: Team,
+    role: Role,
+) -> None:
+    settings, position = config.train, journal.position
+    objective = Objective(len(dataset.classes), dataset.multi_label, settings.label_smoothing)
+    if settings.balance == "weights":
+        weights = objective.balanced(dataset.counts("train"), len(dataset.rows["train"]))
+        objective = replace(objective, weights=weights.to(team.device))
+    on_features = settings.finetune == "frozen" and not config.augment.is_on
+    if on_features:  # too little work to share
+        if not team.leads:
+            return
+        team = Team(team.device)
+    features = None
+    if config.backbone and team.leads and not position.is_done and (on_features or not position.history):
+        features = transfer.extract(model, steps, dataset, team.device, journal.clock)
+        if not position.history:
+            transfer.fit_head(model, features, dataset, objective, journal)
+            if not settings.epochs or not _has_time_to_fine_tune(features, dataset, journal.clock, on_features):
+                position.fraction = 1.0
+            journal.save({f"model.{name}": tensor for name, tensor in model.state_dict().items()}, ends_epoch=True)
+    journal.position = team.from_leader(lambda: position)
+    if journal.position.is_done:
+        return
+    take: Any = dataset.images.take
+    start = 0
+    if on_features and features and np.isin(dataset.rows["train"], features.rows).all():
+        take, start = features.take, features.start
+    learner = Learner(model, settings, objective, team, start)
+    if saved:
+        learner.load(saved.tensors)
+    fit(learner, Feed(dataset, config, objective, team, take), journal, role.on_epoch)
+
+
+def _has_time_to_fine_tune(features: transfer.Features, dataset: Dataset, clock: Clock, on_features: bool) -> bool:
+    """Whether the budget holds the scoring and a few steps besides."""
+    held_out = len(dataset.rows["test"]) + (0 if on_features else 2 * len(dataset.rows["val"]) + 500)
+    if clock.left > held_out * features.seconds_per_image:
+        return True
+    log.warning("The time budget leaves no room for training steps (nor so for augmentation): the head is kept.")
+    return False

@@ -1,0 +1,84 @@
+"""The weights that a run starts from: random, pretrained, or an earlier run's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from cnncli.config.schema import Config
+from cnncli.data.dataset import Dataset
+from cnncli.layers import kinds
+from cnncli.layers.options import Mistake
+from cnncli.layers.stack import Step, walk
+from cnncli.layers.summary import activation_values
+from cnncli.model.builder import assemble
+from cnncli.model.device import as_images, free_memory
+from cnncli.model.objective import Objective
+from cnncli.model.store import load_model
+from cnncli.runs.folder import Run
+from cnncli.runtime.errors import UserError
+from cnncli.support.text import byte_size
+from cnncli.training.team import Team
+
+_BYTES_PER_WEIGHT = 24  # itself, its gradient, two moments, and copies while saving
+
+
+def check_fit(config: Config, steps: Sequence[Step], team: Team) -> None:
+    """Refuse, before anything is allocated, a model or a batch that cannot work on this machine."""
+    train, free = config.train, free_memory(team.device)
+    weights = sum(step.parameters for step in steps)
+    if weights * _BYTES_PER_WEIGHT > free:
+        largest = max(steps, key=lambda step: step.parameters)
+        raise Mistake(
+            f"its {weights:,} parameters need about {byte_size(weights * _BYTES_PER_WEIGHT)} of memory to train, and "
+            f"{byte_size(free)} is free. Most are in {largest.name}: pool more before it, or make it narrower.",
+            "model",
+        )
+    own_batch = (train.batch_size or 32) // team.size
+    # On a GPU, a step that is too large is caught and split. On a CPU, the system would kill the process.
+    if team.device.type == "cpu" and (need := 4 * activation_values(steps) * own_batch // train.accumulate) > free:
+        raise UserError(
+            f"One step needs about {byte_size(need)} of memory, and {byte_size(free)} is free. "
+            "Raise train.accumulate, or lower train.batch_size or data.size."
+        )
+    norms_vectors = any(
+        np.prod(step.shape[1:]) == 1 and getattr(step.layer, "batchnorm", isinstance(step.layer, kinds.BatchNorm))
+        for step in walk(steps)
+    )
+    if own_batch < (2 if norms_vectors else 1):
+        reason = "two images, for batch norm" if norms_vectors else "an image"
+        raise Mistake(f"is too small: each process needs {reason}.", "train", "batch_size")
+
+
+def first_model(config: Config, steps: Sequence[Step], dataset: Dataset) -> nn.Sequential:
+    torch.manual_seed(config.train.seed)
+    model = assemble(steps, pretrained=not config.train.start_from)
+    if config.train.start_from:
+        _inherit(model, Run(Path(config.train.start_from)), dataset)
+    elif not config.backbone:
+        rows = dataset.rows["train"]
+        count = max(8, min(1000, 20_000_000 // int(np.prod(steps[0].given))))
+        sample = as_images(dataset.images.take(np.random.default_rng(0).permutation(rows)[:count]))
+        std, mean = torch.std_mean(sample, (0, 2, 3), correction=0)
+        model[0].load_state_dict({"mean": mean.view(-1, 1, 1), "std": std.clamp(min=0.02).view(-1, 1, 1)})
+    return model
+
+
+@torch.no_grad()
+def _inherit(model: nn.Sequential, earlier: Run, dataset: Dataset) -> None:
+    """Every weight of the earlier model. In the output, classes match by name, and new ones start at zero."""
+    old, card = load_model(earlier.model_file)
+    try:
+        model[:-1].load_state_dict(old[:-1].state_dict())
+    except RuntimeError:
+        raise UserError(
+            f"The layers or the image size differ from those of {earlier}, so its weights do not fit."
+        ) from None
+    objective = Objective(len(card.classes), card.multi_label)
+    for name, new in model[-1].named_parameters():
+        by_class = objective.scores(old[-1].get_parameter(name).view(len(old[-1].get_parameter(name)), -1).T).T
+        known = dict(zip(card.classes, by_class, strict=True))
+        rows = torch.stack([known.get(label, torch.zeros_like(by_class[0])) for label in dataset.classes])
+        new.copy_((rows if len(new) == len(rows) else rows[1:] - rows[:1]).view(new.shape))

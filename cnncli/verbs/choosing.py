@@ -1,0 +1,170 @@
+"""Choosing a config that suits the data and the machine."""
+
+import time
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cnncli.config.schema import Data, Train
+from cnncli.data.dataset import training_classes
+from cnncli.data.images import decode_all
+from cnncli.data.manifest import Manifest, class_counts, encode
+from cnncli.layers.options import pair
+from cnncli.runtime.errors import UserError
+from cnncli.runtime.parallel import CORES
+from cnncli.runtime.pixels import Preprocessing
+from cnncli.support.text import counted, duration
+
+
+class Rung(NamedTuple):
+    backbone: str
+    size: int
+    cost: float  # seconds for one image, times the machine's GFLOP/s in a matrix product
+
+
+# From fastest to most accurate, as docs/benchmarks.md measures them. Both are under the Apache 2.0 licence.
+LADDER = (
+    Rung("mobilenet", 128, 0.28),
+    Rung("mobilenet", 224, 0.6),
+    Rung("dinov2", 112, 3.3),
+    Rung("dinov2", 168, 7.3),
+    Rung("dinov2", 224, 12.8),
+)
+
+_PATIENCE = 240.0  # seconds that a run may take when no budget is given
+_FIXED_SECONDS = 16.0  # imports, loading weights, fitting the head, export and report
+_USUAL_GFLOPS_PER_CORE, _GPU_GFLOPS = 70.0, 5000.0
+_FINE_TUNING_COST = 2.0  # of one epoch, beside one frozen pass
+_LEAST_TO_FINE_TUNE = 1000  # images: with fewer, validation could not tell whether it helped
+
+
+@dataclass(frozen=True)
+class Survey:
+    images: int
+    training: int
+    counts: np.ndarray  # training images for each class
+    multi_label: bool
+    height: int
+    width: int
+    is_grey: bool
+    seconds_to_decode: float
+
+    def __str__(self) -> str:
+        kind = counted(len(self.counts), "label" if self.multi_label else "class")
+        return (
+            f"{self.images:,} {'grey' if self.is_grey else 'colour'} images of about {self.width}x{self.height}, "
+            f"{kind} with {self.counts.min():,} to {self.counts.max():,} each"
+        )
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: dict[str, Any]  # a config, less data.path
+    plan: str
+
+
+def survey(manifest: Manifest) -> Survey:
+    classes, samples = training_classes(manifest), manifest.samples
+    training = [sample for sample in samples if sample.split == "train"]
+    paths = [samples[row].path for row in np.random.default_rng(0).permutation(len(samples))[:64]]
+    started = time.perf_counter()
+    looks = [image for image in decode_all(paths, Preprocessing(64, 64), "Looking") if image.pixels is not None]
+    seconds = (time.perf_counter() - started) / len(paths) * len(samples)
+    if not looks:
+        raise UserError(f"None of {len(paths)} images tried is readable, such as {paths[0]}. `cnn check` says why.")
+    return Survey(
+        images=len(samples),
+        training=len(training),
+        counts=class_counts(encode(training, classes, manifest.multi_label, "training"), len(classes)),
+        multi_label=manifest.multi_label,
+        width=round(median(image.size[0] for image in looks)),
+        height=round(median(image.size[1] for image in looks)),
+        is_grey=all(np.ptp(np.asarray(image.pixels), axis=2).max() <= 2 for image in looks),
+        seconds_to_decode=seconds,
+    )
+
+
+def choose(found: Survey, data: Data, train: Train, has_gpu: bool, scratch: bool = False) -> Choice:
+    """`data` and `train` hold what the user has set already."""
+    measured = _GPU_GFLOPS if has_gpu else _measured_gflops()
+    # Without a budget the choice goes by a nominal speed, so that the same command makes the same model.
+    speed = measured if train.time else nominal_gflops(has_gpu)
+    seconds = train.time - _FIXED_SECONDS - found.seconds_to_decode if train.time else _PATIENCE
+    side = max(found.height, found.width)
+    # Backbones know photographs. Very small images, and many small grey ones, are better learned from scratch.
+    is_tiny = side < 24 or (side <= 48 and found.is_grey and np.median(found.counts) >= 300)
+    if (scratch or is_tiny) and not (train.finetune and not scratch):
+        values, what, work = _stack(found, data, train, seconds * speed)
+    else:
+        values, what, work = _backbone(found, data, train, seconds * speed)
+    if found.training < 500 and data.val is None and not found.images > found.training:
+        values["data"]["val"] = 0.2
+    if not found.multi_label and found.counts.max() > 3 * found.counts.min():
+        values["train"]["balance"] = "weights"
+    estimate = min(_FIXED_SECONDS + found.seconds_to_decode + work / measured, train.time or np.inf)
+    return Choice(values, f"Found {found}.\nPlan: {what}; about {duration(estimate)}.")
+
+
+def nominal_gflops(has_gpu: bool) -> float:
+    return _GPU_GFLOPS if has_gpu else _USUAL_GFLOPS_PER_CORE * min(CORES, 6)
+
+
+def best_rung(images: int, side: int, affordable: float, size: Any = None) -> Rung:
+    """The most accurate backbone whose one pass over the images costs no more than `affordable`."""
+    rungs = [rung for rung in LADDER if rung.size <= max(128, 3 * side)]
+    if size:
+        height, width = pair(size)
+        fitting = (rung for rung in LADDER if rung.backbone != "dinov2" or not (height % 14 or width % 14))
+        rungs = [Rung(r.backbone, size, r.cost * height * width / r.size**2) for r in fitting if r.size == 224]
+    return next((rung for rung in reversed(rungs) if rung.cost * images <= affordable), rungs[0])
+
+
+def _backbone(found: Survey, data: Data, train: Train, affordable: float) -> tuple[dict[str, Any], str, float]:
+    passes = 1 + (_FINE_TUNING_COST * (train.epochs or 3) if train.finetune in ("partial", "full") else 0)
+    rung = best_rung(found.images, max(found.height, found.width), 0.9 * affordable / passes, data.size)
+    spare_epochs = (affordable - rung.cost * found.images) / (_FINE_TUNING_COST * rung.cost * found.training)
+    pays = found.training >= _LEAST_TO_FINE_TUNE and spare_epochs >= (1 if train.time else 3) and train.epochs != 0
+    finetune = train.finetune or ("partial" if pays else "frozen")
+    epochs = 0 if finetune == "frozen" else train.epochs or (min(15, spare_epochs) if train.time else 3)
+    values = {"data": {"size": rung.size}, "model": [{"pretrained": rung.backbone}], "train": {"finetune": finetune}}
+    what = f"{rung.backbone} at {rung.size} px, frozen, under a new head" + (", then fine-tuned" if epochs else "")
+    return values, what, rung.cost * (found.images + epochs * _FINE_TUNING_COST * found.training)
+
+
+def _stack(found: Survey, data: Data, train: Train, affordable: float) -> tuple[dict[str, Any], str, float]:
+    shrink = min(1, 64 / (found.height * found.width) ** 0.5)
+    size = pair(data.size or (max(1, round(found.height * shrink)), max(1, round(found.width * shrink))))
+    (height, width), channels = size, 1 if found.is_grey else 3
+    layers: list[Any] = []
+    multiply_adds = 0
+    for filters in (32, 64, 128, 256):
+        for _ in range(1 if height * width > 256 else 2):
+            layers.append({"conv": {"filters": filters, "padding": "same", "batchnorm": True}})
+            multiply_adds, channels = multiply_adds + 9 * channels * filters * height * width, filters
+        if min(height, width) < 6:
+            break
+        layers.append({"pool": "max"})
+        height, width = height // 2, width // 2
+    epoch = 10e-9 * multiply_adds * found.training  # six operations for each, at about 60% of the peak
+    epochs = train.epochs or int(np.clip(affordable / epoch, 2, np.clip(30_000 // found.training, 10, 60)))
+    values = {
+        "data": {"size": size[0] if size[0] == size[1] else list(size), "color": "gray" if found.is_grey else "rgb"},
+        "augment": {"shift": 0.06},
+        "model": [*layers, "flatten", {"dropout": 0.2}],
+        "train": {"optimizer": "muon", "label_smoothing": 0.1} | ({} if train.time else {"epochs": epochs}),
+    }
+    convolutions = counted(sum("conv" in layer for layer in layers), "convolution")
+    what = f"{convolutions} from scratch at {size[1]}x{size[0]}" + ("" if train.time else f", {epochs} epochs")
+    return values, what, np.inf if train.time and not train.epochs else epoch * epochs
+
+
+def _measured_gflops() -> float:
+    matrix, times = np.ones((1024, 1024), np.float32), []
+    for _ in range(5):
+        started = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - started)
+    # Small layers keep only so many cores busy.
+    return min(2 * 1024**3 / min(times) / 1e9, 800.0)
