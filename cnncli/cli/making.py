@@ -135,7 +135,7 @@ def sweep(
     return say(
         table([["trial", "state", "val score", *keys], *rows], left=(1,)),
         "",
-        f"The best of {counted(len(rows), 'trial')} is flattered by having been picked. Train it, and trust its test score:",
+        f"The best of {counted(len(rows), 'trial')} is flattered by being picked. Train it, and go by its test score:",
         f"  {command('cnn', 'train', result.best_config)}",
         f"  {command('tensorboard', '--logdir', result.path)}",
     )

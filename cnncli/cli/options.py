@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from dataclasses import asdict, is_dataclass
+from dataclasses import is_dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -81,9 +81,8 @@ def say(*lines: object) -> None:
 
 
 def say_json(value: Any) -> None:
-    print(
-        json.dumps(value, allow_nan=False, default=lambda other: asdict(other) if is_dataclass(other) else str(other))
-    )  # type: ignore[arg-type]
+    """Records become objects, and paths text."""
+    print(json.dumps(value, allow_nan=False, default=lambda other: vars(other) if is_dataclass(other) else str(other)))
 
 
 def begin_csv() -> None:

@@ -85,9 +85,9 @@ class Augment(Options):
 
     flip: Literal["none", "horizontal", "vertical", "both"] = "none"
     """Mirror half of the images."""
-    rotate: float = Field(0, ge=0, le=180)
+    rotate: float = Field(default=0, ge=0, le=180)
     """Degrees, either way."""
-    shear: float = Field(0, ge=0, le=60)
+    shear: float = Field(default=0, ge=0, le=60)
     """Degrees, either way, along the width."""
     zoom: Share = 0
     """0.2 scales by 0.8 to 1.2."""
@@ -103,15 +103,15 @@ class Augment(Options):
     """0.2 multiplies the distance from the mean grey by 0.8 to 1.2."""
     saturation: Strength = 0
     """0.2 multiplies the distance from grey by 0.8 to 1.2."""
-    hue: float = Field(0, ge=0, le=0.5)
+    hue: float = Field(default=0, ge=0, le=0.5)
     """The share of the colour circle, either way."""
-    blur: float = Field(0, ge=0, le=0.1)
+    blur: float = Field(default=0, ge=0, le=0.1)
     """The largest deviation of a Gaussian blur, as a share of the shorter side."""
     erase: Strength = 0
     """The chance that a rectangle of 2% to 25% of the image is greyed out."""
-    mixup: float = Field(0, ge=0, le=10)
+    mixup: float = Field(default=0, ge=0, le=10)
     """Blend pairs of images and their labels; the alpha of the Beta distribution, such as 0.2."""
-    cutmix: float = Field(0, ge=0, le=10)
+    cutmix: float = Field(default=0, ge=0, le=10)
     """Paste a part of another image and mix the labels by area; alpha again, such as 1."""
 
     @property
@@ -138,7 +138,7 @@ class Train(Options):
     """A budget for the whole run, such as 90s, 2m or 1h. The schedule shortens to fit it."""
     batch_size: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     """Images in one step, over all devices. By default 64, or 32 with a backbone."""
-    accumulate: int = Field(1, ge=1, le=4096)
+    accumulate: int = Field(default=1, ge=1, le=4096)
     """Take each step in this many smaller passes, to save memory."""
     optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
     """muon takes the hidden weight matrices and leaves the rest to adamw."""
@@ -170,7 +170,7 @@ class Train(Options):
     """An earlier run whose weights, split and class order this one starts from. `--from` sets it."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto takes 16 bits only where the hardware is faster with them."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the split, the first weights, the order of images and the augmentation."""
 
     @property

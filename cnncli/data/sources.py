@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cnncli.config.loading import NAMED_DATA
 from cnncli.config.schema import Data
+from cnncli.data.archives import find_archives, read_archives
 from cnncli.data.folders import EXPECTED_LAYOUT, read_folders
 from cnncli.data.manifest import Manifest, Sample, canonical
 from cnncli.data.named import named_folder
@@ -65,11 +66,15 @@ def _read(written: str, key: str, data: Data, known: Collection[str]) -> tuple[M
         tables = _tables_in(path)
         if len({sample.labels for sample in samples}) > 1 or (samples and (known or not tables)):
             return _grouped(Manifest(samples, data.task == "multi"), data, from_table=False), False
+        if not tables and (archives := find_archives(path)):
+            return _grouped(read_archives(path, archives, data), data, from_table=False), True
         if len(tables) != 1:
             choice = f" Name one of its tables instead: {listed(t.name for t in tables)}." if tables else ""
             raise UserError(f"Found no classes in {path}.{choice}\n\n{EXPECTED_LAYOUT}")
         log.info(f"Labels come from {tables[0]}.")
         path = tables[0]
+    if archives := find_archives(path):
+        return _grouped(read_archives(path, archives, data), data, from_table=False), True
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise UserError(f"{path} is neither a folder nor a CSV or TSV table.\n\n{EXPECTED_LAYOUT}")
     return _grouped(read_table(path, data), data, from_table=True), True

@@ -284,7 +284,7 @@ class Dropout(Layer):
 
     key, main = "dropout", "rate"
 
-    rate: float = Field(0.5, ge=0, lt=1)
+    rate: float = Field(default=0.5, ge=0, lt=1)
     """The share of values that are zeroed."""
 
     def modules(self, given: Shape) -> Modules:

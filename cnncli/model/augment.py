@@ -44,6 +44,7 @@ def augment(images: Tensor, targets: Tensor, options: Augment, draws: Draws) -> 
     if options.erase:
         area = draws.uniform(0.02, 0.25) * draws.chance(options.erase)
         images = images.masked_fill(_rectangles(images, area, draws.around(0, 0.6).exp(), draws), 0.5)
+    images = images.contiguous(memory_format=torch.channels_last)  # as they came, and as the network wants them
     return _mix(images, targets, options, draws) if options.mixup or options.cutmix else (images, targets)
 
 

@@ -91,8 +91,9 @@ def _from_image(image: Image.Image, content: bytes | None, preprocessing: Prepro
 
 
 def _reduction(size: tuple[int, int], preprocessing: Preprocessing) -> int:
+    """By how much blocks of pixels may be averaged first. The margin lets the real filter smooth out their grid."""
     width, height = preprocessing.scaled_size(*size)
-    return next(n for n in (8, 4, 2, 1) if n == 1 or (size[0] // n >= width and size[1] // n >= height))
+    return next((n for n in (8, 4, 2) if min(size[0] / width, size[1] / height) >= 1.4 * n), 1)
 
 
 def _turn_upright(image: Image.Image, preprocessing: Preprocessing) -> tuple[tuple[int, int], bool, Box]:
@@ -121,7 +122,7 @@ def _from_deep(samples: np.ndarray, preprocessing: Preprocessing, opaque: float 
 
     def resized(planes: np.ndarray) -> np.ndarray:
         images = (Image.fromarray(plane) for plane in np.moveaxis(planes, 2, 0))
-        return np.dstack([_resize(image, (0, 0, width, height), preprocessing) for image in images])
+        return np.dstack([np.asarray(_resize(image, (0, 0, width, height), preprocessing)) for image in images])
 
     values = np.nan_to_num(samples.astype(np.float32), posinf=0, neginf=0)
     alpha: np.ndarray | float = 1.0

@@ -14,7 +14,12 @@ from .errors import UnreadableImage, UserError
 from .parallel import batched, map_ahead
 from .pixels import Source, load
 
-_FLIP_AXES = {"none": [], "horizontal": [(2,)], "vertical": [(1,)], "both": [(1,), (2,), (1, 2)]}
+_FLIP_AXES: dict[str, list[tuple[int, ...]]] = {
+    "none": [()],
+    "horizontal": [(), (2,)],
+    "vertical": [(), (1,)],
+    "both": [(), (1,), (2,), (1, 2)],
+}
 
 log = logging.getLogger("cnncli")
 
@@ -85,7 +90,7 @@ class Predictor:
 
     def probabilities(self, pixels: np.ndarray, tta: bool = False) -> np.ndarray:
         """(batch, classes) for preprocessed uint8 pixels shaped (batch, height, width, channels)."""
-        views = [np.flip(pixels, axes) for axes in [(), *(_FLIP_AXES[self.card.flip] if tta else [])]]
+        views = [np.flip(pixels, axes) for axes in _FLIP_AXES[self.card.flip if tta else "none"]]
         return np.mean([self.engine(np.ascontiguousarray(view)) for view in views], axis=0)
 
     def _each(self, images: Source | Iterable[Source]) -> Iterable[Source]:

@@ -29,10 +29,10 @@ def preprocessing_for(config: Config) -> Preprocessing:
 
 def with_schedule(config: Config, model: nn.Sequential, images: int, precision: str) -> Config:
     train = config.train
-    finetune = train.finetune or (config.backbone and ("frozen" if train.epochs == 0 else "partial"))
+    finetune = train.finetune or (None if not config.backbone else "frozen" if train.epochs == 0 else "partial")
     batch_size = train.batch_size or max(train.accumulate, 32 if config.backbone else 64)
     epochs = _epochs(config, finetune, ceil(images / batch_size)) if train.epochs is None else train.epochs
-    settled = {"finetune": finetune, "epochs": epochs}
+    settled: dict[str, object] = {"finetune": finetune, "epochs": epochs}
     if epochs:
         settled |= {
             "batch_size": batch_size,

@@ -40,7 +40,10 @@ def fit_linear(
     targets = objective.targets(train.labels)
     # One problem holds a model for every fold, and last the one for all examples: one product serves them all.
     fold = torch.from_numpy(judge) if isinstance(judge, np.ndarray) else None
-    subsets = [*([] if fold is None else [fold != number for number in range(FOLDS)]), slice(None)]
+    subsets: list[Tensor | slice] = [
+        *([] if fold is None else [fold != number for number in range(FOLDS)]),
+        slice(None),
+    ]
     weights = torch.zeros(len(subsets), layer.out_features, inputs.shape[1], requires_grad=True)
     biases = torch.zeros(len(subsets), layer.out_features, requires_grad=True)
 
@@ -80,7 +83,8 @@ def fit_linear(
 
 def fit_layers(head: nn.Module, objective: Objective, train: Examples, val: Examples | None) -> None:
     """A head with hidden layers, by AdamW; the weight decay is chosen on `val`."""
-    first, best = copy.deepcopy(head.state_dict()), (np.inf, {})
+    first = copy.deepcopy(head.state_dict())
+    best = np.inf, first
     targets, batches = objective.targets(train.labels), max(1, len(train) // 64)
     epochs = max(2, min(10, ceil(2000 / batches)), ceil(100 / batches))
     for decay in _WEIGHT_DECAYS if val else _WEIGHT_DECAYS[:1]:

@@ -53,7 +53,7 @@ def make_optimizers(model: nn.Sequential, settings: Train) -> list[Optimizer]:
 
 def optimizer_state(optimizers: list[Optimizer], model: nn.Module) -> dict[str, Tensor]:
     """Tensors named `weight/key`, so that a checkpoint does not depend on how weights are grouped."""
-    names = {weight: name for name, weight in model.named_parameters()}
+    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     states = (item for optimizer in optimizers for item in optimizer.state.items())
     return {f"{names[w]}/{key}": value for w, state in states for key, value in state.items() if value is not None}
 

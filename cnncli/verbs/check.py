@@ -140,7 +140,7 @@ def _lost_detail(images: Images, readable: np.ndarray, config: Config) -> list[s
         return []
     return [
         f"Shrinking from about {typical[0]:.0f}x{typical[1]:.0f} to {width}x{height} throws away "
-        f"{1 - np.median(kept):.0%} of the fine detail. If the classes differ in it, raise data.size or crop the images."
+        f"{1 - np.median(kept):.0%} of the fine detail. If the classes differ in it, raise data.size or crop."
     ]
 
 

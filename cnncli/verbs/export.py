@@ -107,7 +107,7 @@ def export(
         if (drop := 100 * (before.score - after.score)) > max_drop + 1e-9:
             raise CnnError(
                 f"int8 loses {drop:.1f} points ({before.score:.1%} to {after.score:.1%} on {len(held_out):,} images), "
-                f"more than the {max_drop:g} allowed, so nothing was written. --max-drop {np.ceil(drop):g} accepts that."
+                f"over the {max_drop:g} allowed, so nothing was written. --max-drop {np.ceil(drop):g} accepts that."
             )
         result = Exported(target, difference, len(pixels), before, after, len(held_out))
     files.write(target, content)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,12 +64,16 @@ def chosen_for(
     """A config for the data, and the plan in words."""
     given = given_with(data, overrides)
     from cnncli.data.sources import scan
-    from cnncli.verbs.choosing import choose, survey
+    from cnncli.verbs.choosing import Choice, choose, survey
 
     with loading.locating(given.document), reporting(logging.ERROR):  # training repeats the notices
         found = survey(scan(given.config.data))
     has_gpu = device.startswith("cuda") or (device == "auto" and machine.nvidia_gpu() is not None and _sees_cuda())
     choice = choose(found, given.config.data, given.config.train, has_gpu, scratch)
+    if any(re.fullmatch(r"model|model\.0(\.pretrained(\.name)?)?", key) for key in loading.parse_overrides(overrides)):
+        choice = Choice(
+            {"data": {}, "model": [{"pretrained": "mobilenet"}]}, f"Found {found}.\nPlan: the model that you set."
+        )
     log.info(choice.plan)
     choice.values["data"] = {"path": given.config.data.path, **choice.values["data"]}
     return choice.values, choice.plan

@@ -1,0 +1,75 @@
+"""What the benchmarks share: timing whole processes, and naming the machine."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).resolve().parent
+CONFIGS = HERE.parents[1] / "configs"
+CNN = [sys.executable, "-m", "cnncli"]
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    output: str
+    memory: list[tuple[float, int]]  # the time, and the bytes that the process itself held (files' pages aside)
+
+    @property
+    def json(self) -> dict:
+        return json.loads(self.output.splitlines()[-1])
+
+
+def timed(*command: object, cache: Path | None = None, watch_memory: bool = False, allow: int = 0) -> Timed:
+    """Run a command to its end. Without `cache`, it starts from an empty image cache."""
+    with scratch() as cold, (cold / "out").open("w+") as output, (cold / "err").open("w+") as errors:
+        environment = os.environ | {"CNN_CACHE_DIR": str(cache or cold), "WANDB_MODE": "disabled"}
+        started, memory = time.perf_counter(), []
+        process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=errors, env=environment)
+        while watch_memory and process.poll() is None:
+            with suppress(psutil.Error):
+                held = psutil.Process(process.pid).memory_info()
+                memory.append((time.time(), held.rss - getattr(held, "shared", 0)))
+            time.sleep(0.1)
+        status = process.wait()
+        seconds = time.perf_counter() - started
+        if status not in (0, allow):
+            sys.exit(f"{command} failed:\n{(cold / 'err').read_text()[-3000:]}")
+        return Timed(seconds, (cold / "out").read_text(), memory)
+
+
+def train(source: object, out: Path, *settings: str, **options) -> Timed:
+    flags = [word for setting in settings for word in ([setting] if setting[0] == "-" else ["--set", setting])]
+    return timed(*CNN, "train", source, "--out", out, "--format", "json", *flags, **options)
+
+
+def epochs(run: Path) -> list[dict]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def describe_machine() -> None:
+    probe = "from cnncli.model.device import *; print(torch.__version__, choose_precision('auto', torch.device('cpu')))"
+    version, precision = timed(sys.executable, "-c", probe).output.split()
+    bf16 = "native bf16" if precision == "bf16" else "no native bf16"
+    show(f"{platform.platform(terse=True)}, {platform.machine()}, {os.cpu_count()} cores, {bf16}, torch {version}\n")
+
+
+def show(*cells: object) -> None:
+    """A line of text, or with several cells a row of a Markdown table."""
+    print(cells[0] if len(cells) == 1 else f"| {' | '.join(map(str, cells))} |", flush=True)

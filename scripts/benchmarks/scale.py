@@ -1,0 +1,88 @@
+"""Time and memory as the data grows, on generated images: training, a cache beyond memory, and predicting."""
+
+import argparse
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from measure import CNN, describe_machine, epochs, scratch, show, timed, train
+from PIL import Image
+
+STACK = """
+data: {size: %d, val: 0.02}
+model: [{conv: {filters: 16, stride: 2}}, {pool: max}, {conv: 32}, global_pool]
+train: {epochs: 1, batch_size: 256}
+"""
+
+
+def write_class(folder: Path, label: int, count: int, side: int) -> None:
+    rng = np.random.default_rng(label)
+    for number in range(count):
+        (place := folder / str(label) / str(number // 5000)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 100, (side, side, 3), np.uint8) + 15 * label).save(place / f"{number}.bmp")
+
+
+def generate(folder: Path, count: int, side: int) -> Path:
+    with ProcessPoolExecutor() as pool:
+        list(pool.map(write_class, [folder] * 10, range(10), [count // 10] * 10, [side] * 10))
+    return folder
+
+
+def megabytes(memory: list[tuple[float, int]], start: float = 0, end: float = 1) -> str:
+    return f"{max(size for _, size in memory[int(start * len(memory)) : int(end * len(memory))]) / 1e6:,.0f} MB"
+
+
+def growth(work: Path) -> None:
+    (config := work / "stack.yaml").write_text(STACK % 16)
+    for count in (100_000, 1_000_000):
+        data = generate(work / f"data{count}", count, 16)
+        run = train(config, work / f"run{count}", f"data.path={data}", watch_memory=True)
+        show(f"Training on {count:,} images: {run.seconds:.0f} s, at most {megabytes(run.memory)}")
+        if count == 100_000:
+            job = timed(*CNN, "predict", data, "--model", work / f"run{count}", watch_memory=True)
+            quarters = ", ".join(megabytes(job.memory, part / 4, (part + 1) / 4) for part in range(4))
+            show(f"Predicting them: {job.seconds:.0f} s; memory by quarter of the job: {quarters}")
+
+
+def flat(work: Path) -> None:
+    (config := work / "stack.yaml").write_text(STACK % 32)
+    settings = f"data.path={generate(work / 'data', 20_000, 32)}", "train.epochs=20", "augment.rotate=10"
+    run = train(config, work / "run", *settings, watch_memory=True)
+    # The last epoch ends when metrics.jsonl is last written, and the others lie before it.
+    end, lines = (work / "run" / "metrics.jsonl").stat().st_mtime, epochs(work / "run")
+    for first in (2, 10, 18):
+        start, stop = (end - sum(line["seconds"] for line in lines[n:]) for n in (first - 1, first + 1))
+        show(f"Epochs {first} and {first + 1}: {megabytes([m for m in run.memory if start <= m[0] <= stop])}")
+
+
+def beyond_memory(work: Path, group: Path) -> None:
+    """The cache is 4 GB. The control group, which the caller has limited to 1 GB, also counts cached file pages."""
+    config = work / "stack.yaml"
+    config.write_text(STACK.replace("stride: 2", "kernel: 4, stride: 4").replace("256", "32") % 224)
+    settings = f"data.path={generate(work / 'data', 27_000, 16)}", "train.epochs=2"
+    free = train(config, work / "free", *settings, cache=work / "cache")
+    for rows in (work / "cache").rglob("*.rows"):
+        with rows.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        show(f"Cache: {rows.stat().st_size / 1e9:.2f} GB")
+    enter = "sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', group
+    flags = [word for setting in settings for word in ("--set", setting)]
+    held = timed(*enter, *CNN, "train", config, "--out", work / "held", *flags, cache=work / "cache")
+    rates = [median(line["images_per_second"] for line in epochs(work / name)) for name in ("free", "held")]
+    show(f"In memory: {rates[0]:,.0f} images/s ({free.seconds:.0f} s, with decoding)")
+    show(f"Limited: {rates[1]:,.0f} images/s ({held.seconds:.0f} s), which is {rates[1] / rates[0]:.0%}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["growth", "flat", "beyond-memory"])
+    parser.add_argument("--cgroup", type=Path, help="for beyond-memory, on Linux: a control group limited to 1 GB")
+    arguments = parser.parse_args()
+    describe_machine()
+    with scratch() as folder:
+        if arguments.part == "beyond-memory":
+            beyond_memory(folder, arguments.cgroup)
+        else:
+            {"growth": growth, "flat": flat}[arguments.part](folder)

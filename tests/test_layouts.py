@@ -1,0 +1,217 @@
+"""Folders and label tables, as people really have them."""
+
+import os
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from helpers import STACK, folders, picture, save
+
+from cnncli import UserError
+from cnncli.config.loading import load_config
+from cnncli.data.dataset import prepare
+from cnncli.data.sources import scan
+from cnncli.layers.options import Mistake
+from cnncli.runtime.pixels import Preprocessing
+
+
+def data_at(path, **keys):
+    return load_config({"data": {"path": str(path), **keys}, "model": STACK}).data
+
+
+def counts(path, **keys):
+    return Counter((sample.split, *sample.labels) for sample in scan(data_at(path, **keys)).samples)
+
+
+def prepared(path, **keys):
+    return prepare(scan(data := data_at(path, **keys)), data, Preprocessing(8, 8), 0)
+
+
+def test_clutter_is_neither_image_nor_class():
+    folders("d", count=2)
+    for name in (".hidden/a.png", "__MACOSX/cat/a.png", "cat/.ipynb_checkpoints/a.png", "cat/._0.png", "runs/x/a.png"):
+        save(picture(0, 0), f"d/{name}")
+    for name in ("cat/Thumbs.db", "cat/notes.txt", "README", "runs/x/config.yaml"):
+        Path("d", name).write_text("BM text")
+    save(picture(0, 5), "d/cat/deep/er/no extension", format="JPEG")
+    assert counts("d") == {("train", "cat"): 3, ("train", "dog"): 2}
+
+
+def test_training_in_the_current_folder_never_takes_runs_for_a_class():
+    folders(".", count=2)
+    save(picture(0, 0), "runs/preview.png")
+    assert len(counts(".")) == 2
+
+
+def test_odd_names_stay_text_and_match_across_systems():
+    names = ("yes", "no", "10", "NA", "crème brûlée")
+    folders("d/train", names, 1)
+    folders("d/val", [unicodedata.normalize("NFD", names[-1])], 1, first=9)
+    dataset = prepared("d")
+    assert set(dataset.classes) == set(names)
+    assert dataset.classes[dataset.labels[dataset.rows["val"][0]]] == names[-1]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="symlinks need privileges")
+def test_symlinks_are_followed_but_not_in_circles(tmp_path):
+    folders("d", count=2)
+    folders("elsewhere", ["fox"], 3)
+    for link, target in (("d/fox", "elsewhere/fox"), ("d/cat/up", "d"), ("d/self", "d"), ("d/dog/a", "d/dog/a")):
+        Path(link).symlink_to(tmp_path / target)
+    assert counts("d") == {("train", "cat"): 2, ("train", "dog"): 2, ("train", "fox"): 3}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train", "val", "test"),
+        ("Training_Set", "VALID", "test_set"),
+        ("a/a/training/training", "a/a/Validation/Validation", "a/a/testing"),
+    ],
+)
+def test_split_folders_under_their_many_names_and_wrappers(names):
+    for count, name in enumerate(names, 1):
+        folders(f"d/{name}", count=count)
+    assert counts("d") == {(split, c): n for n, split in enumerate(("train", "val", "test"), 1) for c in ("cat", "dog")}
+
+
+def test_a_class_may_be_called_train():
+    assert {label for _, label in counts(folders("d", ("bus", "car", "train"), 2))} == {"bus", "car", "train"}
+
+
+@pytest.mark.parametrize("test_folder", ["test1", "test/test", "test/unknown"])
+def test_kaggles_labels_in_file_names_and_unlabelled_test_folder(test_folder):
+    for number in range(3):
+        for name in (f"train/cat.{number}.jpg", f"train/Great_Dane_{number}.jpg", f"{test_folder}/{number}.jpg"):
+            save(picture(0, number), f"d/{name}")
+    assert counts("d") == {("train", "cat"): 3, ("train", "Great_Dane"): 3}
+
+
+def test_a_validation_folder_may_lack_a_class_but_not_add_one():
+    folders("d/train", count=3)
+    save(picture(1, 9), "d/val/dog/0.png")
+    dataset = prepared("d")
+    assert dataset.labels[dataset.rows["val"]].tolist() == [1]
+    os.rename("d/val/dog", "d/val/wolf")
+    with pytest.raises(UserError, match="'wolf'"):
+        prepared("d")
+
+
+@pytest.mark.parametrize(
+    "files", [["cat/1.png", "cat/2.png"], ["1.png", "2.png"], ["IMG_1.png", "IMG_2.png", "DSC_1.png", "DSC_2.png"], []]
+)
+def test_no_or_one_class_shows_the_expected_layout(files):
+    Path("d").mkdir()
+    for name in files:
+        save(picture(0, 0), f"d/{name}")
+    with pytest.raises(UserError, match="Expected one folder for each class"):
+        prepared("d")
+
+
+def test_an_empty_class_folder_is_named():
+    (folders("d") / "fox").mkdir()
+    with pytest.raises(UserError, match=r"(?s)fox is empty.*Expected one folder"):
+        prepared("d")
+
+
+def test_exclude_and_keys_that_do_not_apply():
+    folders("d", count=3)
+    Path("list.txt").write_text("# reason\nd/cat/0.png\n\ndog\\1.png\n")
+    assert counts("d", exclude="list.txt") == {("train", "cat"): 2, ("train", "dog"): 2}
+    for keys in ({"exclude": ["nowhere.png"]}, {"label_column": "x"}, {"group": "folder"}, {"group": "patient"}):
+        with pytest.raises(Mistake):
+            counts("d", **keys)
+
+
+@pytest.fixture
+def table():
+    for name in "123":
+        save(picture(0, int(name)), f"d/images/{name}.jpg")
+
+    def read(text, **keys):
+        Path("d/labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        manifest = scan(data_at("d/labels.csv", **keys))
+        assert [Path(sample.path).resolve() for sample in manifest.samples] == sorted(
+            Path("d/images").resolve().iterdir()
+        )
+        return manifest
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label\nimages/1.jpg,NA\nimages/2.jpg,é\nimages/3.jpg,NA\n",
+        "\ufeffFile Name;LABEL\r\n1.jpg;NA\r\n2.jpg;é\r\n3.jpg;NA\r\n;\r\n",
+        "sep=;\nMy labels;\nExported;2024\n\nimage;kind\n\n 1.jpg ; NA\n2.JPG;é \n;\n3.jpg;NA\nTotal;3\n",
+        "label\tid\nNA\t3\né\t2\nNA\t1",
+        ',id,file,notes,Class\n0,1,images\\1.jpg,,NA\n1,2,C:\\me\\images\\2.jpg,x,é\n2,3,./images/3,"a, b",NA\n',
+        "1.jpg,NA\n2.jpg,é\n3.jpg,NA\n1.jpg,NA\n",
+        "file,NA,é\n1.jpg,1,0\n2.jpg,FALSE,TRUE\n3.jpg,1.0,\n",
+    ],
+)
+def test_a_table_as_people_save_it_reads_as_the_clean_one(table, text):
+    manifest = table(text)
+    assert [sample.labels for sample in manifest.samples] == [("NA",), ("é",), ("NA",)]
+    assert not manifest.multi_label
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"file,labels\n1.jpg,a\n2.jpg,{both}\n3.jpg,\n" for both in ("a;b", '"a, b"', "a|b")),
+        "file;labels\n1.jpg;a\n2.jpg;a,b\n3.jpg;\n",
+        "file,labels\n1.jpg,['a']\n2.jpg,\"['a', 'b']\"\n3.jpg,[]\n",
+        "file,a,b\n1.jpg,1,0\n2.jpg,1,1\n3.jpg,0,0\n",
+    ],
+)
+def test_label_lists_and_columns_with_a_valid_negative(table, text):
+    manifest = table(text)
+    assert [sample.labels for sample in manifest.samples] == [("a",), ("a", "b"), ()]
+    assert manifest.multi_label
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "cure"),
+    [
+        ("file,colour,shape\n1.jpg,a,x\n2.jpg,b,y\n3.jpg,a,z", "data.label_column", {"label_column": "Shape"}),
+        (
+            "left,right,label\n1.jpg,2.jpg,a\n2.jpg,3.jpg,b\n3.jpg,1.jpg,a",
+            "data.image_column",
+            {"image_column": "left"},
+        ),
+        ("file,label\n1.jpg,a\n2.jpg,b\n3.jpg,", ":4: .*data.task", {"task": "multi"}),
+        ("file,label\n1.jpg,a\n2.jpg,b\n3.jpg,a\n1.jpg,b", ":5: .*data.task", {"task": "multi"}),
+        ('file,label\n1.jpg,"tench, Tinca"\n2.jpg,b\n3.jpg,b', "data.task", {"task": "single"}),
+        ("file,label\n1.jpg,a\n2.jpg,a,b\n3.jpg,a", ":3: .*quotation", None),
+        ("file,label\n1.jpg,cat\n2.jpg,Cat\n3.jpg,dog", ":3: .*spelling", None),
+        ("file,label,split\n1.jpg,a,train\n2.jpg,b,tset\n3.jpg,a,val", ":3: .*'tset'", None),
+        ("file,label\n1.jpg,é\n".encode("cp1252"), "UTF-8", None),
+        ("file,label\n7.jpg,a\n8.jpg,b", "data.images", None),
+    ],
+)
+def test_an_ambiguous_table_names_the_cause_and_the_key_that_settles_it(table, text, words, cure):
+    with pytest.raises(UserError, match=words):
+        table(text)
+    if cure:
+        table(text, **cure)
+
+
+def test_split_and_group_columns(table):
+    samples = table("file,Split,Patient,finding\n1.jpg,Training,p1,a\n2.jpg,valid,p2,b\n3.jpg,TEST,p3,a").samples
+    assert [(s.split, s.group, *s.labels) for s in samples] == [
+        ("train", "p1", "a"),
+        ("val", "p2", "b"),
+        ("test", "p3", "a"),
+    ]
+
+
+def test_a_missing_image_is_never_replaced_by_a_namesake():
+    folders("d", count=2)
+    Path("d/t.csv").write_text("file,label\nfox/0.png,fox\ncat/0.png,cat\ndog/0.png,dog\n")
+    assert [os.path.exists(sample.path) for sample in scan(data_at("d/t.csv")).samples] == [True, True, False]
+    Path("d/t.csv").write_text("file,label\n0.png,cat\n1.png,dog\n")
+    with pytest.raises(UserError, match="could be"):
+        scan(data_at("d/t.csv"))
