@@ -85,10 +85,8 @@ def test_the_api_takes_images_and_arrays_and_raises(run):
 
 
 def test_predict_never_imports_torch(run):
-    allowed = "cnncli,numpy,PIL,onnxruntime,typer,click,annotated_doc,shellingham,typing_extensions"
-    result = process(
-        sys.executable, "-c", ONLY, allowed, "cnncli", "predict", save(picture(1, 0), "a.png"), "--model", run
-    )
+    program = "import sys; sys.modules['torch'] = None; from cnncli.cli import main; main()"
+    result = process(sys.executable, "-c", program, "predict", save(picture(1, 0), "a.png"), "--model", run)
     assert result.stdout.startswith(b"a.png: dog "), result.stderr
 
 

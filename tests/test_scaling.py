@@ -184,7 +184,7 @@ def test_workers_share_a_sweep_and_poor_trials_are_pruned(pets):
     trials = cnncli.sweep(file, out="sweep").trials
     assert worker.wait() == 0
     assert len({trial.number for trial in trials}) == len(trials) >= 12
-    assert {trial.settings["train.lr"] for trial in trials if trial.state == "pruned"} == {"1e-09"}
+    assert {float(trial.settings["train.lr"]) for trial in trials if trial.state == "pruned"} == {1e-9}
 
 
 def test_a_sweep_has_a_default_search_and_checks_its_keys(pets):

@@ -87,6 +87,18 @@ def test_frozen_partial_and_full_train_what_they_say(transfer, backbone_weights,
     assert "conv_stem.weight" in full - partial
 
 
+def test_fine_tuning_on_cached_activations_equals_running_the_whole_backbone(transfer, monkeypatch):
+    from cnncli.training import transfer as stage
+
+    cuts, find_cut, values = [], stage.find_cut, transfer(epochs=1, optimizer="sgd")
+    monkeypatch.setattr(stage, "find_cut", lambda *arguments: cuts.append(find_cut(*arguments)) or cuts[-1])
+    cached = last_weights(cnncli.train(values))
+    assert cuts[0][0].startswith("backbone.net.blocks.")
+    monkeypatch.setattr(stage, "find_cut", lambda *_: None)
+    for name, weight in last_weights(cnncli.train(values)).items():
+        np.testing.assert_allclose(cached[name], weight, atol=1e-3)
+
+
 def test_fine_tuning_that_does_harm_is_not_kept(transfer):
     run = cnncli.train(
         transfer("global_pool", data={"color": "gray", "size": [32, 48]}, finetune="full", epochs=1, lr=0.02)

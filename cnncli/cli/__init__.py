@@ -3,6 +3,8 @@
 Commands import their verbs as they run, so that `--help` and mistakes come back at once.
 """
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -88,4 +90,7 @@ for _command in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks is no error
+    # Imports make many objects and hardly any garbage. Sweeping them as they come, and at exit, is time lost.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="cnn")

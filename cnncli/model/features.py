@@ -20,7 +20,7 @@ _WORTH_EXPORTING = 64  # images
 
 
 class Extractor:
-    def __init__(self, trunk: nn.Sequential, shape: Sequence[int], images: Images, device: torch.device) -> None:
+    def __init__(self, trunk: nn.Module, shape: Sequence[int], images: Images, device: torch.device) -> None:
         self.trunk, self.images, self.device = trunk.eval(), images, device
         self.batch_size = batch_size(images.preprocessing, device)
         recipe = f"{checksum(trunk.state_dict())} {trunk} {shape} {images.preprocessing}"

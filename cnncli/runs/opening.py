@@ -15,6 +15,7 @@ from cnncli.support.progress import log
 SOURCE_KEY = "source_sha256"  # in an ONNX file's metadata: the weights file that it was made from
 
 LARGE_JOB = 2000  # images: from here on, a GPU repays importing torch
+_HANDFUL = 4
 
 ModelSource = str | os.PathLike[str] | None
 
@@ -61,8 +62,11 @@ def find_model(source: ModelSource) -> Stored:
     return Stored(run.model_file, run if run.config_file.exists() else None)
 
 
-def open_engine(stored: Stored, device: str = "auto", is_large_job: bool = False) -> Engine:
-    """ONNX Runtime on a CPU, which needs no torch; torch on a GPU, or when there is no matching ONNX file."""
+def open_engine(stored: Stored, device: str = "auto", images: int = LARGE_JOB - 1) -> Engine:
+    """ONNX Runtime on a CPU, which needs no torch; torch on a GPU, or when there is no matching ONNX file.
+
+    `images` is the size of the job, if it is known.
+    """
     if stored.is_onnx:
         if device not in ("auto", "cpu"):
             raise UserError(f"An ONNX file runs on the CPU. For --device {device}, name the run in --model.")
@@ -70,12 +74,12 @@ def open_engine(stored: Stored, device: str = "auto", is_large_job: bool = False
         if stored.run and stored.run.model_file.exists() and not _is_made_from(engine, stored.run.model_file):
             raise UserError(f"{stored.file} is older than the weights beside it. Write it anew with `cnn export`.")
         return engine
-    wants_gpu = device == "auto" and is_large_job and machine.nvidia_gpu() and importlib.util.find_spec("torch")
+    wants_gpu = device == "auto" and images >= LARGE_JOB and machine.nvidia_gpu() and importlib.util.find_spec("torch")
     if wants_gpu:
         from cnncli.model.device import choose_device
 
         device = str(choose_device())
-    if device in ("auto", "cpu") and (twin := _onnx_twin(stored.file)):
+    if device in ("auto", "cpu") and (twin := _onnx_twin(stored.file, images > _HANDFUL)):
         return twin
     from cnncli.model.device import choose_device
     from cnncli.model.inference import TorchEngine
@@ -84,11 +88,11 @@ def open_engine(stored: Stored, device: str = "auto", is_large_job: bool = False
     return TorchEngine(*load_model(stored.file), choose_device(device))
 
 
-def _onnx_twin(weights: Path) -> OnnxEngine | None:
+def _onnx_twin(weights: Path, optimize: bool) -> OnnxEngine | None:
     if not (file := weights.with_suffix(".onnx")).exists():
         return None
     try:
-        if _is_made_from(engine := OnnxEngine(file), weights):
+        if _is_made_from(engine := OnnxEngine(file, optimize), weights):
             return engine
     except UserError:
         pass  # the weights can still answer

@@ -22,12 +22,14 @@ class Engine(Protocol):
     def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
 
 
-def open_session(model: str | bytes) -> Any:
+def open_session(model: str | bytes, optimize: bool = True) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if os.cpu_count() != CORES:  # left alone, it would take every core, also those that we may not use
         options.intra_op_num_threads = CORES
     # Between batches, idle threads must leave their cores to the image decoders.
@@ -41,9 +43,10 @@ def cpu_batch_size(preprocessing: Preprocessing) -> int:
 
 
 class OnnxEngine:
-    def __init__(self, file: str | os.PathLike[str]) -> None:
+    def __init__(self, file: str | os.PathLike[str], optimize: bool = True) -> None:
+        """Optimising the graph takes longer than it saves on a handful of images."""
         try:
-            self.session = open_session(os.fspath(file))
+            self.session = open_session(os.fspath(file), optimize)
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
             raise UserError(f"{file} is damaged, or is not an ONNX model: {error}") from error
         self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map

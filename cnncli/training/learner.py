@@ -1,7 +1,7 @@
 """A model with all that a gradient step needs and changes."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import cached_property
 
@@ -23,13 +23,17 @@ from cnncli.training.team import Team
 
 _NORM_MOMENTUM = 0.1
 
+View = Callable[[nn.Sequential], nn.Module]
+
 
 class Learner:
-    def __init__(self, model: nn.Sequential, settings: Train, objective: Objective, team: Team, start: int = 0) -> None:
-        """Batches enter the model at its module number `start`: past a frozen backbone, if they are its features."""
-        self.model, self.settings, self.objective, self.team, self.start = model, settings, objective, team, start
+    def __init__(
+        self, model: nn.Sequential, settings: Train, objective: Objective, team: Team, view: View = lambda model: model
+    ) -> None:
+        """`view` gives the part of the model that batches enter: less than all of it, if they are cached features."""
+        self.model, self.settings, self.objective, self.team, self.view = model, settings, objective, team, view
         self.optimizers = make_optimizers(model, settings)
-        self.network = team.parallel(model[start:], has_idle_weights=isinstance(model[1], Backbone))
+        self.network = team.parallel(view(model), has_idle_weights=isinstance(model[1], Backbone))
         self.average = copy.deepcopy(model).requires_grad_(False) if settings.ema else None
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=settings.precision == "fp16")
         self.sums = torch.zeros(2, device=team.device)  # loss and hits, which stay on the device until asked for
@@ -63,7 +67,7 @@ class Learner:
 
     def logits(self, batches: Iterable[Tensor]) -> Tensor:
         """The kept weights' logits for every process's batches, in order, on the CPU."""
-        network = self.kept.eval()[self.start :]
+        network = self.view(self.kept.eval())
         self.team.align_buffers(network)
         with torch.no_grad(), autocast(self.team.device, self.settings.precision):
             own = [network(inputs).float() for inputs in batches]

@@ -64,7 +64,8 @@ class Clock:
     def __init__(self, started: float, budget: float | None, spent_before: float = 0.0) -> None:
         self.started, self.budget = started - spent_before, budget
         self.steps: deque[float] = deque(maxlen=25)
-        self.between_epochs: float | None = None
+        self.between_epochs: float | None = None  # these two are estimated from the steps until they are known
+        self.final_scoring: float | None = None
 
     @property
     def spent(self) -> float:
@@ -83,5 +84,5 @@ class Clock:
             return steps if self.left > 0 else min(steps, 3)
         step = median(self.steps)
         between = self.between_epochs or step * _SCORING_COST * val_batches
-        room = self.left - between - step * _SCORING_COST * test_batches
+        room = self.left - between - (self.final_scoring or step * _SCORING_COST * test_batches)
         return max(1, min(steps, int(room / (step + between / per_epoch))))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -142,36 +141,40 @@ def _train(
     if settings.balance == "weights":
         weights = objective.balanced(dataset.counts("train"), len(dataset.rows["train"]))
         objective = replace(objective, weights=weights.to(team.device))
-    on_features = settings.finetune == "frozen" and not config.augment.is_on
-    if on_features:  # too little work to share
+    is_light = settings.finetune == "frozen" and not config.augment.is_on
+    if is_light:  # too little work to share
         if not team.leads:
             return
         team = Team(team.device)
+    # A GPU runs the frozen part about as fast as it could be read back.
+    may_cut = (
+        settings.finetune == "partial" and not config.augment.is_on and team.size == 1 and team.device.type == "cpu"
+    )
     features = None
-    if config.backbone and team.leads and not position.is_done and (on_features or not position.history):
-        features = transfer.extract(model, steps, dataset, team.device, journal.clock)
+    if config.backbone and team.leads and not position.is_done and (is_light or may_cut or not position.history):
+        features = transfer.extract(model, steps, dataset, journal, may_cut)
         if not position.history:
             transfer.fit_head(model, features, dataset, objective, journal)
-            if not settings.epochs or not _has_time_to_fine_tune(features, dataset, journal.clock, on_features):
+            if not settings.epochs or not _has_time_for_steps(features, dataset, journal.clock, is_light):
                 position.fraction = 1.0
             journal.save({f"model.{name}": tensor for name, tensor in model.state_dict().items()}, ends_epoch=True)
     journal.position = team.from_leader(lambda: position)
     if journal.position.is_done:
         return
-    take: Any = dataset.images.take
-    start = 0
-    if on_features and features and np.isin(dataset.rows["train"], features.rows).all():
-        take, start = features.take, features.start
-    learner = Learner(model, settings, objective, team, start)
+    feed = Feed(dataset, config, objective, team, dataset.images.take)
+    if features and (is_light or features.to_head) and np.isin(dataset.rows["train"], features.rows).all():
+        learner, feed = Learner(model, settings, objective, team, features.rest), replace(feed, take=features.take)
+    else:
+        learner = Learner(model, settings, objective, team)
     if saved:
         learner.load(saved.tensors)
-    fit(learner, Feed(dataset, config, objective, team, take), journal, role.on_epoch)
+    fit(learner, feed, journal, role.on_epoch)
 
 
-def _has_time_to_fine_tune(features: transfer.Features, dataset: Dataset, clock: Clock, on_features: bool) -> bool:
+def _has_time_for_steps(features: transfer.Features, dataset: Dataset, clock: Clock, is_light: bool) -> bool:
     """Whether the budget holds the scoring and a few steps besides."""
-    held_out = len(dataset.rows["test"]) + (0 if on_features else 2 * len(dataset.rows["val"]) + 500)
-    if clock.left > held_out * features.seconds_per_image:
+    images = len(dataset.rows["test"]) + (0 if is_light else len(dataset.rows["val"]) + 300)
+    if clock.left > images * features.seconds_per_image:
         return True
-    log.warning("The time budget leaves no room for training steps (nor so for augmentation): the head is kept.")
+    log.warning("The time budget leaves no room for training steps, augmented or not, so the head is kept.")
     return False

@@ -3,61 +3,90 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
+from operator import itemgetter
 
 import numpy as np
+import psutil
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cnncli.data import splits
 from cnncli.data.dataset import Dataset
 from cnncli.layers import kinds
 from cnncli.layers.stack import Step
+from cnncli.model.cutting import After, Before, find_cut
+from cnncli.model.device import as_images
 from cnncli.model.features import Extractor
 from cnncli.model.inference import to_device
 from cnncli.model.objective import Objective
+from cnncli.runtime.parallel import batched
 from cnncli.scoring.metrics import score
-from cnncli.support.machine import available_memory
 from cnncli.support.progress import log
 from cnncli.training.head import FOLDS, Examples, fit_layers, fit_linear
 from cnncli.training.journal import Journal
-from cnncli.training.schedule import Clock
+from cnncli.training.learner import View
+from cnncli.training.optimizers import rate_shares
 
 _ENOUGH_TO_CHOOSE = 500  # validation images; with fewer, out-of-fold scores choose and validation only grades
 _MOST_FOR_FOLDS = 10_000
+_WHOLE_OVER_CUT = 1.4  # the cost of a backbone, beside that of its first three quarters
 
 
 @dataclass(frozen=True)
 class Features:
-    start: int  # the first of the model's modules that takes them
+    """What the frozen part of the model makes of some images."""
+
     rows: np.ndarray  # sorted
     values: np.ndarray
-    seconds_per_image: float
+    rest: View  # the part of the model that takes these values
+    head_start: int  # the model's first module with weights of its own
+    to_head: nn.Module | None  # from these values to that module's input, if they are not the same
+    seconds_per_image: float  # through the whole backbone; known only under a time budget
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self.values[np.searchsorted(self.rows, rows)]
 
+    def for_head(self, rows: np.ndarray) -> Tensor:
+        if self.to_head is None or not len(rows):
+            return torch.from_numpy(self.take(rows))
+        with torch.no_grad():
+            return torch.cat([self.to_head(torch.from_numpy(self.take(np.array(part)))) for part in batched(rows, 32)])
 
-def extract(
-    model: nn.Sequential, steps: Sequence[Step], dataset: Dataset, device: torch.device, clock: Clock
-) -> Features:
-    """The frozen features of the validation images, and of as many training images as memory and time allow."""
-    frozen = 2 if isinstance(steps[1].layer, kinds.GlobalPool | kinds.Flatten) else 1
-    shape = steps[frozen - 1].shape
-    extractor = Extractor(model[: frozen + 1], shape, dataset.images, device)
+
+def extract(model: nn.Sequential, steps: Sequence[Step], dataset: Dataset, journal: Journal, may_cut: bool) -> Features:
+    """The features of the validation images, and of as many training images as memory and time allow.
+
+    With `may_cut` they are taken, if possible, where partial fine-tuning begins, so that it can use them too.
+    """
+    device, clock = next(model.buffers()).device, journal.clock
     train, val = dataset.rows["train"], dataset.rows["val"]
-    room, pace = int(available_memory() / 4 / (4 * prod(shape))), 0.0
+    memory = psutil.virtual_memory().total / 4  # not what is free, so that a resumed run decides the same
+    head_start = 3 if isinstance(steps[1].layer, kinds.GlobalPool | kinds.Flatten) else 2
+    trunk: nn.Module = model[:head_start]
+    shape, to_head, given = steps[head_start - 2].shape, None, steps[0].given
+    rest: View = itemgetter(slice(head_start, None))
+    shares = rate_shares(model, journal.settings.finetune)
+    cut = find_cut(model, shares, as_images(dataset.images.take(train[:2]), device)) if may_cut else None
+    if cut and 4 * prod(cut[1]) * (len(train) + len(val)) <= memory:
+        name, shape = cut
+        trunk, to_head = Before(model, name), After(model[:head_start], name, given)
+        rest = partial(After, cut=name, image_shape=given)
+    extractor = Extractor(trunk, shape, dataset.images, device)
+    room, pace = int(memory / (4 * prod(shape))), 0.0
     if clock.budget:
-        pace = extractor.seconds_per_image(train)
+        pace = extractor.seconds_per_image(train) * (_WHOLE_OVER_CUT if to_head else 1)
+        clock.final_scoring = pace * len(dataset.rows["test"])
         if extractor.is_missing(train).any():
             cached = int((~extractor.is_missing(np.concatenate([train, val]))).sum())
-            room = min(room, cached + int(0.9 * clock.left / pace) - len(dataset.rows["test"]))
+            room = min(room, cached + int(0.9 * (clock.left - clock.final_scoring) / pace))
     wanted = max(room - len(val), 10 * len(dataset.classes))
     if wanted < len(train):
         log.warning(f"The time or the memory allows fitting the head on {wanted:,} of {len(train):,} training images.")
         train = _evenly_by_class(train, dataset.labels[train], wanted)
     rows = np.sort(np.concatenate([train, val]))
-    return Features(frozen + 1, rows, extractor.features(rows), pace)
+    return Features(rows, extractor.features(rows), rest, head_start, to_head, pace)
 
 
 def fit_head(
@@ -65,9 +94,9 @@ def fit_head(
 ) -> None:
     """Fit it on the CPU, and record it as epoch 0."""
     started, settings, device = time.monotonic(), journal.settings, next(model.buffers()).device
-    head = model[features.start :].cpu().eval()
+    head = model[features.head_start :].cpu().eval()
     rows = np.intersect1d(dataset.rows["train"], features.rows)
-    train, val = (Examples(torch.from_numpy(features.take(r)), dataset.labels[r]) for r in (rows, dataset.rows["val"]))
+    train, val = (Examples(features.for_head(r), dataset.labels[r]) for r in (rows, dataset.rows["val"]))
     is_balanced = settings.balance != "none"  # one pass over all examples cannot sample, so it weighs
     objective = replace(
         objective,

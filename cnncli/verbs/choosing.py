@@ -36,7 +36,7 @@ LADDER = (
 _PATIENCE = 240.0  # seconds that a run may take when no budget is given
 _FIXED_SECONDS = 16.0  # imports, loading weights, fitting the head, export and report
 _USUAL_GFLOPS_PER_CORE, _GPU_GFLOPS = 70.0, 5000.0
-_FINE_TUNING_COST = 2.0  # of one epoch, beside one frozen pass
+_FINE_TUNING_COST = 1.0  # of one epoch, beside one frozen pass
 _LEAST_TO_FINE_TUNE = 1000  # images: with fewer, validation could not tell whether it helped
 
 

@@ -55,7 +55,7 @@ def evaluate(
     else:
         name, samples = _from_data(data, stored, lines, split, overrides, predictor)
     if len(samples) >= LARGE_JOB and device == "auto" and machine.nvidia_gpu():
-        predictor = Predictor(open_engine(stored, device, is_large_job=True))
+        predictor = Predictor(open_engine(stored, device, len(samples)))
     if not lines:
         log.info("Without its run's split.csv, there is no telling whether the model was trained on these images.")
     decider = Decider(predictor.card, min_confidence, thresholds)

@@ -38,8 +38,8 @@ def open_job(
         inside = os.path.join(os.path.abspath(skip), "")
         paths = (path for path in paths if not os.path.abspath(path).startswith(inside))
     first = list(islice(paths, LARGE_JOB))
-    is_large = len(first) == LARGE_JOB
-    return Predictor(open_engine(stored, device, is_large)), chain(first, paths), None if is_large else len(first)
+    count = len(first) if len(first) < LARGE_JOB else None
+    return Predictor(open_engine(stored, device, len(first))), chain(first, paths), count
 
 
 def copy_sorted(prediction: Prediction, folder: Path) -> None:
