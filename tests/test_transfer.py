@@ -18,6 +18,10 @@ from cnncli.config.loading import load_config
 from cnncli.config.schema import Data, Train
 from cnncli.model import backbones, features
 from cnncli.model.objective import Objective
+from cnncli.model.builder import assemble, plan
+from cnncli.model.exporting import export
+from cnncli.runtime.card import Card
+from cnncli.runtime.pixels import Preprocessing
 from cnncli.training.head import Examples, fit_linear
 from cnncli.verbs import choosing
 
@@ -207,3 +211,11 @@ def test_init_writes_a_commented_config_that_trains_and_suits_its_schema():
     jsonschema.validate(yaml.safe_load(file.read_text()), yaml.safe_load(file.with_name("cnn.schema.json").read_text()))
     assert cnncli.load(cnncli.train(file)).predict(picture(1, 77))[0].label == "dog"
     assert "exists already" in cnn("init", "my photos", "--out", file, status=2).stderr
+
+
+@pytest.mark.parametrize("name", backbones.EVERYDAY_NAMES)
+def test_every_named_backbone_exports(name):
+    config = load_config({"data": {"size": 84}, "model": [{"pretrained": name}]})
+    model = assemble(plan(config.model, config.input_shape, 3, False))
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 84, 84, 3), np.uint8)
+    assert export(model, Card(list("abc"), False, [], Preprocessing(84, 84)), pixels, {})[1] < 1e-3

@@ -133,7 +133,7 @@ def _left_by(job: str | None, request: Request) -> Path | None:
     """The unfinished run of this very job, when torchrun has restarted it."""
     runs = ([Run(request.out)] if request.out else find_runs()) if job else []
     markers = (run.path / ".job" for run in runs if not run.is_finished)
-    return next((marker.parent for marker in markers if marker.exists() and marker.read_text() == job), None)
+    return next((marker.parent for marker in markers if marker.exists() and marker.read_bytes().decode() == job), None)
 
 
 def _open(request: Request, resume: Path | None, settings: Settings, job: str | None, stack: ExitStack) -> Run:
