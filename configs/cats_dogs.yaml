@@ -3,6 +3,7 @@
 data:
   path: ../data/cats_dogs     # holds training_set/ and test_set/, each with cats/ and dogs/
   size: 64
+  val: 0.05                   # of the training photos: these pick the best epoch
 
 augment:
   flip: horizontal
@@ -25,4 +26,5 @@ train:
   epochs: 10
   batch_size: 32
   optimizer: adam
-  lr: 2e-3
+  lr: 1e-3
+  warmup: 0.03

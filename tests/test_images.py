@@ -62,6 +62,19 @@ def test_all_eight_orientations_give_one_picture_and_one_prediction(kind, tolera
     assert np.ptp(probabilities(cnncli.load(run).predict(paths)), axis=0).max() <= 1e-6 + 0.01 * tolerance
 
 
+def test_broken_exif_and_long_metadata_do_not_make_a_picture_unreadable():
+    from PIL.PngImagePlugin import PngInfo
+
+    history = PngInfo()
+    history.add_text("XML:com.adobe.xmp", "x" * 2_000_000, zip=True)
+    assert gap(save(photo(), "a.png", exif=b"Exif\0\0garbage!", pnginfo=history), photo()) == 0
+
+
+def test_deep_colour_that_pillow_would_cut_to_8_bits_is_refused():
+    with pytest.raises(UnreadableImage, match="16-bit colour"):
+        load(b"P6 2 2 65535 " + bytes(24), SMALL)
+
+
 def test_modes_load_as_a_viewer_shows_them():
     assert gap(save(photo().convert("CMYK"), "cmyk.jpg", quality=98), photo()) <= 6
     assert gap(save(photo().quantize(), "palette.png"), photo().quantize().convert("RGB")) == 0

@@ -85,6 +85,11 @@ def test_grad_cam_lands_on_the_deciding_corner_and_matches_captum(ending, resize
     assert Image.open("why.png").height > 800
 
 
+def test_grad_cam_speaks_for_either_class_of_one_logistic_unit(quick):
+    run = cnncli.train(config(folders("d"), [{"conv": 8}, "global_pool", {"output": "sigmoid"}]))
+    assert [cnncli.explain(picture(kind, 50), model=run).heat.max() > 0.9 for kind in range(2)] == [True, True]
+
+
 def test_check_finds_each_kind_changes_nothing_and_feeds_exclude():
     for seed in range(30):
         save(photo(seed), f"d/train/{'ab'[seed % 2]}/{seed}.png")

@@ -59,6 +59,13 @@ def test_residual_adds_its_input_and_repeat_has_weights_of_its_own():
     assert not torch.equal(model.residual1.body.conv1.weight, model.residual2.body.conv2.weight)
 
 
+def test_a_resnet_block_has_its_last_activation_after_the_sum():
+    same = {"conv": {"filters": 1, "padding": "same"}}
+    block = {"residual": [same, "batchnorm", "activation", same, "batchnorm"]}
+    model = cnncli.build(stack(block, "activation", "global_pool", "flatten"), 2)
+    assert [type(m) for m in model.residual1.body] == [nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Conv2d, nn.BatchNorm2d]
+
+
 def test_one_logistic_unit_has_binary_cross_entropy():
     model, labels = cnncli.build(stack("flatten", {"output": "sigmoid"}), 2), np.array([0, 1, 1])
     logits, objective = model(torch.rand(3, 1, 10, 10)), Objective(2, False)

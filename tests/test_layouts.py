@@ -76,6 +76,50 @@ def test_split_folders_under_their_many_names_and_wrappers(names):
     assert counts("d") == {(split, c): n for n, split in enumerate(("train", "val", "test"), 1) for c in ("cat", "dog")}
 
 
+@pytest.mark.parametrize(
+    ("places", "splits"),
+    [
+        (["train/{}", "dev/{}", "eval/{}"], {"train", "val", "test"}),
+        (["asl_train/{}", "asl_test/{}"], {"train", "test"}),
+        (["{}/train", "{}/test"], {"train", "test"}),
+        (["{}", "test"], {"train"}),
+        (["{}", "test/{}"], {"train", "test"}),
+        (["train/{}", "predict", "samples"], {"train"}),
+        (["train/{}", "test/all"], {"train"}),
+    ],
+)
+def test_splits_never_become_classes(places, splits):
+    for place in places:
+        for kind, name in enumerate(("cat", "dog")):
+            save(picture(kind, 0), f"d/{place.format(name)}/{kind}.png")
+    assert set(counts("d")) == {(split, name) for split in splits for name in ("cat", "dog")}
+
+
+def test_classes_named_like_splits_and_a_layout_that_could_be_either():
+    for name in ("valid", "invalid"):
+        folders(f"parts/{name}", count=1)
+    assert set(counts("parts")) == {("train", "valid"), ("train", "invalid")}
+    folders("d/train", ("steam", "diesel"), 1), folders("d/car", ("suv", "van"), 1)
+    with pytest.raises(UserError, match="the training split, or a class"):
+        counts("d")
+
+
+def test_labels_in_file_names_survive_copies_and_case_and_name_the_odd_one():
+    for name in ("cat.1", "cat.1 (1)", "cat.2 - Copy", "Cat.3", "dog.1", "dog.2"):
+        save(picture(0, 0), f"d/{name}.jpg")
+    assert counts("d") == {("train", "cat"): 4, ("train", "dog"): 2}
+    save(picture(0, 0), "d/logo.jpg")
+    with pytest.raises(UserError, match=r"logo\.jpg"):
+        counts("d")
+
+
+def test_a_table_wins_over_folders_that_only_store_images():
+    for number in range(4):
+        save(picture(0, number), f"d/images_part_{number % 2}/p{number}.jpg")
+    Path("d/meta.csv").write_text("image_id,dx\np0,a\np1,a\np2,b\np3,b\n")
+    assert counts("d") == {("train", "a"): 2, ("train", "b"): 2}
+
+
 def test_a_class_may_be_called_train():
     assert {label for _, label in counts(folders("d", ("bus", "car", "train"), 2))} == {"bus", "car", "train"}
 
@@ -185,6 +229,10 @@ def test_label_lists_and_columns_with_a_valid_negative(table, text):
         ("file,label\n1.jpg,a\n2.jpg,b\n3.jpg,", ":4: .*data.task", {"task": "multi"}),
         ("file,label\n1.jpg,a\n2.jpg,b\n3.jpg,a\n1.jpg,b", ":5: .*data.task", {"task": "multi"}),
         ('file,label\n1.jpg,"tench, Tinca"\n2.jpg,b\n3.jpg,b', "data.task", {"task": "single"}),
+        ("file,tags\n1,haze\n2,haze sea\n3,sea", "label_separator", {"label_separator": " "}),
+        ('file,label,notes\n1,a,"big\n2,b,\n3,a,', "quotation mark left open", None),
+        ("file,labels,\n1,a,b\n2,a,\n3,b,", ":2: .*quotation", None),
+        ("file,species,x,y\n1,a,4,5\n2,b,6,7\n3,a,8,9", "data.label_column", {"label_column": "species"}),
         ("file,label\n1.jpg,a\n2.jpg,a,b\n3.jpg,a", ":3: .*quotation", None),
         ("file,label\n1.jpg,cat\n2.jpg,Cat\n3.jpg,dog", ":3: .*spelling", None),
         ("file,label,split\n1.jpg,a,train\n2.jpg,b,tset\n3.jpg,a,val", ":3: .*'tset'", None),
@@ -206,6 +254,24 @@ def test_split_and_group_columns(table):
         ("val", "p2", "b"),
         ("test", "p3", "a"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("file,a,b\nzed,1,0\n1,1,0\n2,0,1", [("train", "a"), ("train", "b"), ("train", "a")]),  # the first is missing
+        (",a,b\n1,1,0\n2,0,1", [("train", "a"), ("train", "b")]),
+        ("image_id_1,label\n1,a\n2,b", [("train", "a"), ("train", "b")]),
+        ("file,label,Data Split\n1,a,train\n2,b,test", [("train", "a"), ("test", "b")]),
+        ("file,a,b,is_test\n1,1,0,0\n2,0,1,1", [("train", "a"), ("test", "b")]),
+        ("file,a,b,split\n1,1,0,train\n2,0,1,train\n3,,,test", [("train", "a"), ("train", "b")]),
+        ("file,camera,phone\n1,TRUE,TRUE\n2,FALSE,TRUE", [("train", "camera", "phone"), ("train", "phone")]),
+        ("file,labels\n1,\"('a', 'b')\"\n2,[7 8]", [("train", "a", "b"), ("train", "7", "8")]),
+    ],
+)
+def test_tables_that_are_easily_misread(table, text, expected):
+    Path("d/t.csv").write_text(text)
+    assert [(sample.split, *sample.labels) for sample in scan(data_at("d/t.csv")).samples] == expected
 
 
 def test_a_missing_image_is_never_replaced_by_a_namesake():

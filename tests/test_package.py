@@ -46,7 +46,7 @@ def test_a_run_of_format_1_opens_predicts_and_resumes(quick):
     """The fixture was trained on `folders("d")`. It must never be regenerated."""
     run = shutil.copytree(ROOT / "tests/fixtures/format-1", "run")
     for model in (run, shutil.copy("run/model.safetensors", "alone.safetensors")):
-        assert probabilities(cnncli.load(model).predict(picture(0, 0)))[0, 0] == pytest.approx(EXPECTED, abs=1e-3)
+        assert probabilities(cnncli.load(model).predict(picture(0, 0)))[0, 0] == pytest.approx(0.8825, abs=1e-3)
     resumed = cnncli.train(resume=run, overrides={"train.epochs": 3, "data.path": folders("d")})
     assert [line["epoch"] for line in resumed.history] == [1, 2, 3]
 

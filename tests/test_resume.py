@@ -84,6 +84,12 @@ def test_sigterm_saves_and_names_the_resume_command(pets):
     assert child.returncode == 130
 
 
+def test_training_goes_on_when_nobody_reads_its_notices(pets):
+    with subprocess.Popen([*CNN, "train", written(config(pets)), "--out", "run"], stderr=subprocess.PIPE) as child:
+        child.stderr.close()
+    assert Run(Path("run")).is_finished
+
+
 def test_an_extended_run_gets_a_new_decay_phase(run):
     shutil.copytree(run, "run")
     assert "finished already" in cnn("train", "--resume", "run").stderr

@@ -102,6 +102,13 @@ def test_a_killed_worker_resumes_by_itself_under_torchrun(pets):
     assert_same_to_rounding("runs/config", cnncli.train(file))
 
 
+def test_a_process_that_dies_before_it_joins_is_an_error_and_no_hang(pets, monkeypatch):
+    popen = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen([sys.executable, "-c", "exit(1)"], **options))
+    with pytest.raises(cnncli.CnnError, match="ended early"):
+        cnncli.train(config(pets), processes=2, device="cpu")
+
+
 def png(kind, seed):
     file = io.BytesIO()
     picture(kind, seed).save(file, "PNG")
@@ -172,6 +179,7 @@ def test_a_sweep_improves_on_its_start_survives_bad_trials_and_resumes(pets):
     assert ("test" in best.result, best.onnx_file.exists(), best.report_file.exists()) == (False, False, False)
     assert "_hparams_/session_start_info" in EventAccumulator(str(best)).Reload().PluginTagToContent("hparams")
     assert "no finished run" in cnn("evaluate", status=2).stderr
+    assert "not one run" in cnn("train", "--resume", "runs/sweep", status=2).stderr
 
 
 def test_workers_share_a_sweep_and_poor_trials_are_pruned(pets):

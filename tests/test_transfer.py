@@ -15,11 +15,10 @@ from test_resume import Crash, at_step, crash
 import cnncli
 from cnncli import UserError
 from cnncli.config.loading import load_config
-from cnncli.config.schema import Data, Train
 from cnncli.model import backbones, features
-from cnncli.model.objective import Objective
 from cnncli.model.builder import assemble, plan
 from cnncli.model.exporting import export
+from cnncli.model.objective import Objective
 from cnncli.runtime.card import Card
 from cnncli.runtime.pixels import Preprocessing
 from cnncli.training.head import Examples, fit_linear
@@ -116,7 +115,15 @@ def test_fine_tuning_resumes_bit_for_bit(transfer, monkeypatch):
     at_step(monkeypatch, 5, crash)
     with pytest.raises(Crash):
         cnncli.train(transfer(epochs=2), out="broken")
+    monkeypatch.setattr(features.Extractor, "_runner", None)  # the cached activations still hold
     assert same_weights(unbroken, cnncli.train(resume="broken"))
+
+
+def test_a_tuned_backbone_gives_no_out_of_fold_score_to_the_runs_grown_from_it(transfer, pets):
+    for finetune, has_score in (("frozen", True), ("partial", False)):
+        earlier = cnncli.train(transfer(finetune=finetune, epochs=1))
+        grown = cnncli.train(transfer(finetune="frozen"), start_from=earlier)
+        assert ("out_of_fold" in grown.result) == has_score
 
 
 def test_the_head_is_scikit_learns_logistic_regression():
@@ -187,7 +194,9 @@ def test_choices_follow_the_data_and_the_budget(monkeypatch):
 
     def chosen(counts, side=500, grey=False, gpu=False, **train):
         found = choosing.Survey(sum(counts), sum(counts), np.array(counts), False, side, side, grey, 1)
-        return load_config(choosing.choose(found, Data(), Train(**train), gpu).values)
+        return load_config(
+            choosing.choose(found, load_config({"model": [{"pretrained": "any"}], "train": train}), gpu).values
+        )
 
     assert chosen([100, 100]).backbone.name == "dinov2"
     assert chosen([2000, 2000], time=45).backbone.name == "mobilenet"

@@ -4,6 +4,7 @@ Commands import their verbs as they run, so that `--help` and mistakes come back
 """
 
 import atexit
+import errno
 import gc
 import io
 import os
@@ -54,14 +55,18 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
                 command(**options)
                 sys.stdout.flush()
                 return
-            except BrokenPipeError:  # the reader has had enough, as with `| head`
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-                return
             except KeyboardInterrupt as interrupt:
                 message, status = str(interrupt) or "Stopped.", 130
             except CnnError as error:
                 message, status = f"Error: {error}", 2 if isinstance(error, UserError) else 1
             except OSError as error:
+                # The reader has had enough, as with `| head`. Windows calls that an invalid argument.
+                if (
+                    error.errno in (errno.EPIPE, errno.EINVAL if os.name == "nt" else errno.EPIPE)
+                    and not error.filename
+                ):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                    return
                 message, status = f"Error: {error.strerror or error}: {error.filename or ''}".rstrip(": "), 1
             log.error(message)
         raise typer.Exit(status)

@@ -159,7 +159,7 @@ def evaluate(
         from cnncli.pictures import charts
         from cnncli.verbs.robustness import robustness as measure
 
-        fields["robustness"] = found = measure(result, predictor)
+        fields["robustness"] = found = measure(result, predictor, tta)
         written["chart"] = chart = out.with_suffix(".png") if out else stored.folder / "robustness.png"
         curves = {f"{name} ({curve.unit})": curve.scores for name, curve in found.curves.items()}
         files.write(chart, charts.robustness(curves, found.measure))

@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from cnncli.config.document import MAX_BYTES, Document, parse
-from cnncli.config.schema import Config
+from cnncli.config.schema import Config, number_if_possible
 from cnncli.layers.base import LAYERS, first_mistake
 from cnncli.layers.options import Location, Mistake
 from cnncli.runtime.errors import UserError
@@ -177,15 +177,12 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
             data["path"] = name
         else:
             anchor(data, "path")
-        anchor(data, "images", "exclude", *(key for key in ("val", "test") if not _is_number(data.get(key))))
+        anchor(
+            data,
+            "images",
+            "exclude",
+            *(key for key in ("val", "test") if not isinstance(number_if_possible(data.get(key)), float)),
+        )
     anchor(values.get("train"), "start_from")
     if isinstance(layers, list) and layers and isinstance(layers[0], dict):
         anchor(layers[0].get("pretrained"), "weights")
-
-
-def _is_number(value: Any) -> bool:
-    try:
-        float(value)
-    except (TypeError, ValueError):
-        return False
-    return True

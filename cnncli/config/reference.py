@@ -1,5 +1,6 @@
 """The schema in its other forms: JSON Schema for editors, the reference page, and commented configs."""
 
+import inspect
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +42,7 @@ def reference_tables() -> str:
     parts = [f"## `{name}`\n\n{kind.__doc__}\n\n{_table(kind)}" for name, kind in _SECTIONS.items()]
     for key, layer in LAYERS.items():
         bare = f" A bare value sets `{layer.main}`." if layer.main else ""
-        parts.append(f"## Layer `{key}`\n\n{layer.__doc__}{bare}\n\n{_table(layer)}".rstrip())
+        parts.append(f"## Layer `{key}`\n\n{inspect.getdoc(layer)}{bare}\n\n{_table(layer)}".rstrip())
     return "\n\n".join(parts) + "\n"
 
 

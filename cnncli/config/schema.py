@@ -13,13 +13,15 @@ DEFAULT_SIZE = 64
 DEFAULT_VAL = 0.1
 
 
-def _number_if_possible(value: Any) -> Any:
-    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e-?\d+)?", value)
-    return float(value) if is_number else value
+def number_if_possible(value: Any) -> Any:
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def _int_or_float(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.isdecimal() else _number_if_possible(value)
+    return int(value) if isinstance(value, str) and value.isdecimal() else number_if_possible(value)
 
 
 def _seconds(value: Any) -> Any:
@@ -31,7 +33,7 @@ def _seconds(value: Any) -> Any:
 Share = Annotated[float, Field(ge=0, lt=1)]
 Strength = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
-Split = Annotated[Share | Text, BeforeValidator(_number_if_possible), expecting("a share below 1, or a path")]
+Split = Annotated[Share | Text, BeforeValidator(number_if_possible), expecting("a share below 1, or a path")]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), expecting("a time such as 90s, 2m or 1h")]
 
 

@@ -5,7 +5,6 @@ unpacked once into the cache, one image at a time.
 """
 
 import json
-import re
 import tarfile
 from collections.abc import Iterator
 from importlib import import_module
@@ -14,7 +13,7 @@ from typing import Any
 
 from cnncli.config.schema import Data
 from cnncli.data.cache import unpacked
-from cnncli.data.manifest import Manifest, Sample, canonical, split_named
+from cnncli.data.manifest import Manifest, Sample, canonical, split_within
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.formats import has_image_suffix
 from cnncli.support import files
@@ -37,8 +36,7 @@ def find_archives(path: Path) -> list[Path]:
 def read_archives(root: Path, archives: list[Path], data: Data) -> Manifest:
     samples, multi_label, unlabelled = [], data.task == "multi", 0
     for archive in archives:
-        words = re.split(r"[\W_]+", str(archive.relative_to(root))) if root.is_dir() else []
-        split = next(filter(None, map(split_named, reversed(words))), "train")
+        split = split_within(str(archive.relative_to(root))) or "train"
         folder = _unpack(archive, data)
         for number, label in enumerate(json.loads((folder / "labels.json").read_bytes())):
             if label is None:

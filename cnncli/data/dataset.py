@@ -113,8 +113,20 @@ def _split_automatically(
     place: np.ndarray, stratum: np.ndarray, bundle: np.ndarray, pinned: list[np.ndarray], data: Data, seed: int
 ) -> None:
     """Move training images to the splits that the user gave as a share, or left to us."""
+    totals = np.bincount(stratum[place == _TRAIN], minlength=int(stratum.max()) + 1)
+
+    def hold_out(split: int, share: float | str | None) -> None:
+        if isinstance(share, float) and share:
+            place[(place == _TRAIN) & pinned[split] & ~pinned[_TRAIN]] = split
+            present = np.bincount(stratum[place == split], minlength=len(totals))
+            wanted = (np.maximum(np.rint(totals * share), totals > 1) - present).clip(0)
+            free = np.flatnonzero((place == _TRAIN) & ~pinned[_TRAIN] & ~pinned[_VAL])
+            place[free[splits.hold_out(stratum[free], bundle[free], wanted, [seed, split])]] = split
+
     val = DEFAULT_VAL if data.val is None and not (place == _VAL).any() else data.val
-    shares = {_TEST: data.test, _VAL: val}
+    if data.fold:  # decided by the seed alone, so that all folds agree
+        pinned, val = [np.zeros(len(place), bool)] * 3, val if isinstance(val, float) else DEFAULT_VAL
+    hold_out(_TEST, data.test)
     if data.fold:
         place[place == _TEST] = _UNUSED
         place[place == _VAL] = _TRAIN
@@ -123,17 +135,7 @@ def _split_automatically(
         if len(np.unique(bundle[pool])) < count:
             raise UserError(f"There are too few distinct images or groups for {count} folds.")
         place[pool[splits.folds(stratum[pool], bundle[pool], count, [seed]) == index - 1]] = _TEST
-        shares = {_VAL: val if isinstance(val, float) else DEFAULT_VAL}
-    kinds = int(stratum.max()) + 1
-    totals = np.bincount(stratum[place == _TRAIN], minlength=kinds)
-    for split, share in shares.items():
-        if not isinstance(share, float) or not share:
-            continue
-        place[(place == _TRAIN) & pinned[split] & ~pinned[_TRAIN]] = split
-        present = np.bincount(stratum[place == split], minlength=kinds)
-        wanted = np.maximum(np.rint(totals * share), totals > 1) - present
-        free = np.flatnonzero((place == _TRAIN) & ~pinned[_TRAIN] & ~pinned[_VAL])
-        place[free[splits.hold_out(stratum[free], bundle[free], wanted.clip(0), [seed, split])]] = split
+    hold_out(_VAL, val)
 
 
 def _report_splits(dataset: Dataset, data: Data) -> None:

@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
-from cnncli.data.manifest import Sample, canonical, split_named
+from cnncli.data.manifest import Sample, canonical, split_named, split_within
 from cnncli.data.tree import Folder
 from cnncli.runtime.errors import UserError, listed
 from cnncli.support.progress import log
@@ -18,8 +20,10 @@ EXPECTED_LAYOUT = """Expected one folder for each class, with or without split f
 
 or labels in file names (cat.0.jpg), or a CSV table of file names and labels."""
 
-_WRAPPERS = {"images", "imgs", "data", "unknown", "unlabeled", "unlabelled"}
-_LABELLED_NAME = re.compile(r"([^\W\d_].*?)[._\- ]+\(?\d+\)?\.\w+")
+_WRAPPERS = {"images", "imgs", "data", "all", "unknown", "unlabeled", "unlabelled"}
+_UNLABELLED = re.compile(r"pred|unlabel|sample|infer", re.I)
+_IMAGE_STORE = re.compile(r"(.*[\W_])?(images?|imgs?|part|batch)[\W_]*\d*", re.I)
+_LABELLED_NAME = re.compile(r"([^\W\d_].*?)[._\- ]+\(?\d+\)?( ?\(\d+\)|[ -]+copy( \d+)?)?\.\w+", re.I)
 _CAMERA_NAME = re.compile(r"(_?img|_?dsc|image|photo|pic|pxl|screen ?shot|frame|whatsapp|scan)[nf]?(\b|_|\d)", re.I)
 
 
@@ -32,8 +36,11 @@ def read_folders(tree: Folder, known: Collection[str] = ()) -> list[Sample]:
     splits = _split_folders(tree, known)
     if not splits:
         return _labelled(tree, "train", known)
-    if others := [child.name for child in tree.children if child not in splits.values()]:
-        log.warning(f"Left out of the data, as neither train, val nor test: {listed(others)}.")
+    others = [child for child in tree.children if child not in splits.values()]
+    if others and "train" not in splits:  # class folders, with a test folder among them
+        splits["train"] = replace(tree, children=others)
+    elif others:
+        log.warning(f"Left out of the data, as neither train, val nor test: {listed(c.name for c in others)}.")
     samples: list[Sample] = []
     for split in sorted(splits, key=lambda name: name != "train"):
         found = _labelled(_unwrap(splits[split], known, split != "train"), split, known)
@@ -45,6 +52,11 @@ def read_folders(tree: Folder, known: Collection[str] = ()) -> list[Sample]:
             log.warning(f"{splits[split].path} has no labels, so it is not used. `cnn predict` can label it.")
         samples += found
     return samples
+
+
+def are_mere_stores(samples: list[Sample]) -> bool:
+    """Whether the folders, as `images_part_1` and `images_part_2`, only hold the images and say nothing of them."""
+    return all(_IMAGE_STORE.fullmatch(labels[0]) for labels in {sample.labels for sample in samples})
 
 
 def _unwrap(folder: Folder, known: Collection[str], keep_lone_class: bool = False) -> Folder:
@@ -64,11 +76,20 @@ def _has_splits(folder: Folder) -> bool:
 
 
 def _split_folders(tree: Folder, known: Collection[str]) -> dict[str, Folder]:
-    named = [(s, c) for c in tree.children if (s := split_named(c.name)) and canonical(c.name) not in known]
+    """The folders that are splits. A split's name alone is not enough: train, valid and test can be classes."""
+    candidates = [child for child in tree.children if canonical(child.name) not in known]
+    named = [(s, c) for c in candidates if (s := split_named(c.name) or (c.children and split_within(c.name)))]
     splits = dict(named)
-    others = len(tree.children) - len(named)
-    # Beside bus/ and car/, a lone train/ is a class.
-    if len(splits) < 2 and not (named and others <= 1 and len(named[0][1].children) > 1):
+    others = [child.name for child in tree.children if all(child is not folder for _, folder in named)]
+    if list(splits) == ["train"] and others:
+        if len(splits["train"].children) < 2 and not _names_as_labels(splits["train"], ()):
+            return {}
+        if not all(map(_UNLABELLED.search, others)):
+            raise UserError(
+                f"Is {splits['train'].path} the training split, or a class beside {listed(others)}? "
+                "If it is the split, name it as the data. If it is a class, rename it."
+            )
+    elif "train" not in splits and others and not (len(others) > 1 and "test" in splits):
         return {}
     for split, folder in named:
         if splits[split] is not folder:
@@ -80,16 +101,15 @@ def _split_folders(tree: Folder, known: Collection[str]) -> dict[str, Folder]:
 
 
 def _labelled(folder: Folder, split: str, known: Collection[str]) -> list[Sample]:
-    if len(folder.children) == 1 and not folder.children[0].children and not folder.images:
-        only = folder.children[0]
-        by_name = [] if canonical(only.name) in known else _labelled_by_name(only, split, known)
-        if by_name:
-            return by_name
-    if not folder.children:
-        own_name = canonical(folder.name)
-        if own_name in known and not split_named(own_name):
-            return [Sample(path, (own_name,), split) for path in folder.images]
-        return _labelled_by_name(folder, split, known)
+    if (own_name := canonical(folder.name)) in known and not any(canonical(c.name) in known for c in folder.children):
+        return [Sample(path, (own_name,), split) for path in folder.all_images()]
+    if len(folder.children) < 2:
+        only = folder.children[0] if folder.children and not folder.images else folder
+        if canonical(only.name) not in known and (by_name := _names_as_labels(only, known)):
+            log.info(f"Labels come from the file names in {only.path}.")
+            return [Sample(path, (label,), split) for path, label in zip(only.images, by_name, strict=True)]
+        if not folder.children:
+            return []
     if empty := [name for name in folder.empty if not known and not split_named(name)]:
         raise UserError(
             f"The class folder {os.path.join(folder.path, empty[0])} is empty. Fill it or remove it.\n\n"
@@ -97,25 +117,30 @@ def _labelled(folder: Folder, split: str, known: Collection[str]) -> list[Sample
         )
     if folder.images:
         log.warning(f"Left out, as in no class folder: {counted(len(folder.images), 'image')} in {folder.path}.")
+    if folder.without_images:
+        log.warning(f"Not classes, since they hold no images: {listed(folder.without_images)}.")
     samples = []
     for child in folder.children:
-        labels = (canonical(child.name),)
-        samples += [Sample(path, labels, split, None) for path in child.images]
+        labels, is_split_inside = (canonical(child.name),), split == "train" and _has_splits(child)
+        samples += [Sample(path, labels, split) for path in child.images]
         for inner in child.children:
-            samples += [Sample(path, labels, split, canonical(inner.name)) for path in inner.all_images()]
+            its_split = (is_split_inside and split_named(inner.name)) or split
+            samples += [Sample(path, labels, its_split, canonical(inner.name)) for path in inner.all_images()]
     return samples
 
 
-def _labelled_by_name(folder: Folder, split: str, known: Collection[str]) -> list[Sample]:
-    """Labels from names such as cat.0.jpg or Maine_Coon_12.jpg, if every name has one."""
-    samples = []
-    for path in folder.images:
-        match = _LABELLED_NAME.fullmatch(os.path.basename(path))
-        if not match or _CAMERA_NAME.match(match[1]):
-            return []
-        samples.append(Sample(path, (canonical(match[1]),), split))
-    names = {sample.labels[0] for sample in samples}
-    if names.isdisjoint(known) if known else not 2 <= len(names) <= len(samples) / 2:
+def _names_as_labels(folder: Folder, known: Collection[str]) -> list[str]:
+    """A label for each image directly inside, from names such as cat.0.jpg or Maine_Coon_12.jpg; or none."""
+    matches = [_LABELLED_NAME.fullmatch(os.path.basename(path)) for path in folder.images]
+    names = [canonical(match[1]) for match in matches if match and not _CAMERA_NAME.match(match[1])]
+    spelling = {name.casefold(): name for name, _ in reversed(Counter([*known] or names).most_common())}
+    names = [spelling.get(name.casefold(), name) if len(name) > 2 else name for name in names]
+    is_labelled = not set(names).isdisjoint(known) if known else 2 <= len(set(names)) <= len(names) / 2
+    if not is_labelled or len(names) < len(matches) / 2:
         return []
-    log.info(f"Labels come from the file names in {folder.path}.")
-    return samples
+    if len(names) < len(matches):
+        odd = (p for p, match in zip(folder.images, matches, strict=True) if not match or _CAMERA_NAME.match(match[1]))
+        raise UserError(
+            f"Most file names in {folder.path} hold a label, but not {listed(odd, 3)}. Rename or move those."
+        )
+    return names

@@ -13,7 +13,7 @@ from cnncli.runtime.errors import UserError, suggest
 SPLITS = ("train", "val", "test")
 
 _SPLIT_NAME = re.compile(
-    r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)|(?P<test>test(?:ing|1)?))"
+    r"(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing|1)?|eval(?:uation)?))"
     r"(?:[_ -]?(?:set|data|images))?",
     re.I,
 )
@@ -37,6 +37,12 @@ def split_named(name: str) -> str | None:
     """train, val or test, if this is one of the names that people give them."""
     match = _SPLIT_NAME.fullmatch(name.strip())
     return match.lastgroup if match else None
+
+
+def split_within(name: str) -> str | None:
+    """The split that a longer name mentions, as `seg_train` and `trainLabels` do."""
+    words = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name)
+    return next(filter(None, map(split_named, reversed(words))), None)
 
 
 def canonical(name: str) -> str:

@@ -2,12 +2,14 @@
 
 import csv
 import io
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from cnncli.data.finder import Finder
 from cnncli.data.manifest import canonical
+from cnncli.data.tree import read_tree
 from cnncli.runtime.errors import UserError, suggest
 from cnncli.runtime.formats import has_image_suffix
 
@@ -47,20 +49,40 @@ def read_sheet(path: Path, finder: Finder, image_column: str | None) -> Sheet:
     delimiter = max(found, key=lambda candidate: max(found[candidate], default=0))
     counts = found[delimiter]
     if not any(counts):
+        example = next(read_tree(finder.root).all_images(), None)
+        there = f"The files there have names such as {os.path.basename(example)}" if example else "It holds none"
         raise UserError(
-            f"No column of {path} names images in {finder.root}. The table needs a column of file names "
+            f"No column of {path} names images in {finder.root}. {there}. The table needs a column of such names "
             "and one of labels. If the images are somewhere else, set data.images."
         )
     rows = _rows(path, text, delimiter)
+    for line, cells in rows:
+        lines_within = (inner for cell in cells if "\n" in cell for inner in cell.split("\n")[1:2])
+        if any(finder.find(part.strip()) for inner in lines_within for part in inner.split(delimiter)):
+            raise UserError(f"{path}:{line}: a cell swallows the rows below it. Is a quotation mark left open?")
     column = counts.index(max(counts))
-    start = next(i for i, (_, cells) in enumerate(rows) if finder.find(_cell(cells, column)))
-    while start and _looks_like_file(_cell(rows[start - 1][1], column), _cell(rows[start][1], column)):
-        start -= 1  # the first rows' images are missing
-    titled = [cells for _, cells in rows[:start] if _cell(cells, column) and sum(map(bool, cells)) > 1]
-    header = titled[-1] if titled else [str(number + 1) for number in range(len(rows[start][1]))]
-    body = [_fitted(path, row, header) for row in rows[start:] if row[1] != header]
-    sheet = Sheet(path, header, body, column)
-    return Sheet(path, header, body, _image_column(sheet, counts, image_column))
+    header, start = _find_header(rows, column, finder)
+    body = [_fitted(path, row, header) for row in rows[start:] if row[1][: len(header)] != header]
+    return Sheet(path, header, body, _image_column(Sheet(path, header, body, column), counts, image_column))
+
+
+def _find_header(rows: list[Row], column: int, finder: Finder) -> tuple[list[str], int]:
+    """The columns' titles (or numbers, if there are none), and the first row under them."""
+    start = next(number for number, (_, cells) in enumerate(rows) if finder.find(_cell(cells, column)))
+    body = {pair for _, cells in rows[start : start + _SAMPLE_ROWS] for pair in enumerate(cells) if pair[1]}
+    # Rows whose images are missing may come first. They look like those below, and a header does not.
+    while (
+        start
+        and _cell(rows[start - 1][1], column)
+        and (has_image_suffix(_cell(above := rows[start - 1][1], column)) or body & set(enumerate(above)))
+    ):
+        start -= 1
+    titled = [cells for _, cells in rows[:start] if any(cells[:column] + cells[column + 1 :]) and len(cells) > column]
+    if not titled:
+        return [str(number + 1) for number in range(len(rows[start][1]))], start
+    header = next((cells for cells in reversed(titled) if _IMAGE_HEADER.search(folded(cells[column]))), titled[-1])
+    last = max(column, *(number for number, title in enumerate(header) if title))
+    return header[: last + 1], start
 
 
 def _rows(path: Path, text: str, delimiter: str, most: int | None = None) -> list[Row]:
@@ -88,10 +110,6 @@ def _images_by_column(rows: list[Row], finder: Finder) -> list[int]:
     return [sum(bool(finder.find(name)) for name in column) for column in names]
 
 
-def _looks_like_file(cell: str, example: str) -> bool:
-    return has_image_suffix(cell) or (not has_image_suffix(example) and any(map(str.isdigit, cell)))
-
-
 def _fitted(path: Path, row: Row, header: list[str]) -> Row:
     line, cells = row
     if any(cells[len(header) :]):
@@ -99,15 +117,13 @@ def _fitted(path: Path, row: Row, header: list[str]) -> Row:
             f"{path}:{line}: {len(cells)} cells under {len(header)} columns. "
             'Put a list of labels in quotation marks, as in "a,b".'
         )
-    if any("\n" in cell and has_image_suffix(re.split(r"[,;\t|]", cell.split("\n")[1])[0]) for cell in cells):
-        raise UserError(f"{path}:{line}: a cell swallows the rows below it. Is a quotation mark left open?")
     return line, (cells + [""] * len(header))[: len(header)]
 
 
 def _image_column(sheet: Sheet, counts: list[int], chosen: str | None) -> int:
     if chosen:
         return sheet.column(chosen, "image_column")
-    likely = [index for index, count in enumerate(counts[: len(sheet.header)]) if count >= 0.8 * max(counts)]
+    likely = [index for index, count in enumerate(counts[: len(sheet.header)]) if count >= max(counts) / 2]
     if len(likely) > 1:  # a column of row numbers also matches 1.jpg, 2.jpg and so on
         likely = (
             [index for index in likely if any(has_image_suffix(cells[index]) for _, cells in sheet.rows[:20])]

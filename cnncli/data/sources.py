@@ -9,8 +9,8 @@ from pathlib import Path
 from cnncli.config.loading import NAMED_DATA
 from cnncli.config.schema import Data
 from cnncli.data.archives import find_archives, read_archives
-from cnncli.data.folders import EXPECTED_LAYOUT, read_folders
-from cnncli.data.manifest import Manifest, Sample, canonical
+from cnncli.data.folders import EXPECTED_LAYOUT, are_mere_stores, read_folders
+from cnncli.data.manifest import Manifest, Sample, canonical, split_named
 from cnncli.data.named import named_folder
 from cnncli.data.tables import TABLE_SUFFIXES, read_table
 from cnncli.data.tree import read_tree
@@ -58,13 +58,18 @@ def _read(written: str, key: str, data: Data, known: Collection[str]) -> tuple[M
     """A manifest, and whether it came from a table."""
     path = locate(written)
     if not path.exists():
-        beside = [entry.name for entry in path.parent.glob("[!.]*")] if key == "path" else []
+        beside = [entry.name for entry in path.parent.glob("[!.]*")]
         advice = suggest(path.name, [*beside, *NAMED_DATA])
+        if key != "path":
+            raise Mistake(f"{path} does not exist. Give a path, or a share such as 0.1, or 0 for none.", "data", key)
         raise Mistake(f"{path} does not exist. {advice if advice.startswith('Did') else ''}".strip(), "data", key)
     if path.is_dir():
         samples = read_folders(read_tree(str(path)), known)
         tables = _tables_in(path)
-        if len({sample.labels for sample in samples}) > 1 or (samples and (known or not tables)):
+        has_classes = len({sample.labels for sample in samples}) > 1 or known
+        if samples and (not tables or (has_classes and not are_mere_stores(samples))):
+            if tables:
+                log.info(f"Labels come from the folders. To take them from {tables[0].name}, name it as the data.")
             return _grouped(Manifest(samples, data.task == "multi"), data, from_table=False), False
         if not tables and (archives := find_archives(path)):
             return _grouped(read_archives(path, archives, data), data, from_table=False), True
@@ -72,6 +77,9 @@ def _read(written: str, key: str, data: Data, known: Collection[str]) -> tuple[M
             choice = f" Name one of its tables instead: {listed(t.name for t in tables)}." if tables else ""
             raise UserError(f"Found no classes in {path}.{choice}\n\n{EXPECTED_LAYOUT}")
         log.info(f"Labels come from {tables[0]}.")
+        for other in path.glob("*.[ct]sv"):
+            if (split := split_named(other.stem)) in ("val", "test") and getattr(data, split) is None:
+                log.warning(f"{other.name} is not used. If it has labels, name it in data.{split}.")
         path = tables[0]
     if archives := find_archives(path):
         return _grouped(read_archives(path, archives, data), data, from_table=False), True
@@ -113,7 +121,7 @@ def _group_in_name(sample: Sample, pattern: str) -> str:
             "data",
             "group",
         )
-    return match[1] if match.groups() else match[0]
+    return next(filter(None, match.groups()), match[0])
 
 
 def _without_excluded(samples: list[Sample], data: Data) -> list[Sample]:

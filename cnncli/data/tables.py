@@ -6,9 +6,10 @@ from pathlib import Path
 
 from cnncli.config.schema import Data
 from cnncli.data.finder import Finder
-from cnncli.data.labels import is_yes, read_labels
-from cnncli.data.manifest import Manifest, Sample, split_named
+from cnncli.data.labels import holds_marks, is_yes, label_columns, read_labels
+from cnncli.data.manifest import Manifest, Sample, split_named, split_within
 from cnncli.data.sheet import Row, Sheet, folded, read_sheet
+from cnncli.data.tree import read_tree
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.formats import has_image_suffix
 from cnncli.support.progress import log
@@ -16,29 +17,32 @@ from cnncli.support.text import counted
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
-_SPLIT_HEADER = re.compile(r"split|set|subset|partition|usage|data_?set")
+# For a column that says yes or no: the split of each answer.
+_SPLIT_FLAGS = {"is_valid": ("val", "train"), "is_test": ("test", "train"), "is_train": ("train", "test")}
 _GROUP_HEADER = re.compile(r"(group|patient|subject|camera)(_?id)?")
 
 
 def read_table(path: Path, data: Data) -> Manifest:
-    finder = Finder(data.images or str(path.parent))
+    finder = Finder(data.images or _usual_place(path))
     sheet = read_sheet(path, finder, data.image_column)
-    free = [column for column in range(len(sheet.header)) if column != sheet.image_column]
-    split_column = _split_column(sheet, free)
-    free = [column for column in free if column != split_column]
-    group_column = _group_column(sheet, free, data)
-    free = [column for column in free if column != group_column]
+    named = [data.label_column] if isinstance(data.label_column, str) else data.label_column or []
+    taken = {sheet.image_column, *(sheet.column(name, "label_column") for name in named)}
+    free = [column for column in range(len(sheet.header)) if column not in taken]
+    split_column = _split_column(sheet, free, data)
+    group_column = _group_column(sheet, [column for column in free if column != split_column], data)
+    free = [column for column in free if column not in (split_column, group_column)]
 
-    rows, located = [], []
-    for row in sheet.rows:
-        if (image := _locate(sheet, row, split_column, finder)) is not None:
-            rows.append(row)
-            located.append(image)
-    column = read_labels(sheet, rows, free, data)
-    samples: dict[tuple[str, str], Sample] = {}
+    located = {row[0]: _locate(sheet, row, split_column, finder) for row in sheet.rows}
+    rows = [row for row in sheet.rows if located[row[0]]]
+    columns = label_columns(sheet, rows, free, data)
+    tests = [row for row in rows if _split(sheet, row, split_column) == "test"]
     unlabelled = 0
-    for row, image, labels in zip(rows, located, column.labels, strict=True):
-        split, where = _split(sheet, row, split_column), f"{path}:{row[0]}"
+    if not any(cells[column] for _, cells in tests for column in columns):  # answers withheld, not negatives
+        rows, unlabelled = [row for row in rows if _split(sheet, row, split_column) != "test"], len(tests)
+    column = read_labels(sheet, rows, columns, data)
+    samples: dict[tuple[str, str], Sample] = {}
+    for row, labels in zip(rows, column.labels, strict=True):
+        image, split, where = str(located[row[0]]), _split(sheet, row, split_column), f"{path}:{row[0]}"
         if not column.multi_label and not labels:
             if data.task == "auto" and split != "test":
                 raise UserError(
@@ -64,13 +68,19 @@ def read_table(path: Path, data: Data) -> Manifest:
     return Manifest(sorted(samples.values(), key=lambda s: s.path), column.multi_label, column.declared)
 
 
+def _usual_place(table: Path) -> str:
+    """The table's own folder; but for one in annotations/, the images/ beside that."""
+    beside = table.parent.with_name("images") if table.parent.name else table.parent
+    return str(beside if beside.is_dir() and not any(read_tree(str(table.parent)).all_images()) else table.parent)
+
+
 def _locate(sheet: Sheet, row: Row, split_column: int | None, finder: Finder) -> str | None:
     """The row's image, or the path at which it is missing. None for a row of totals or notes."""
     line, cells = row
     cell = cells[sheet.image_column]
     found = finder.find(cell)
     if len(found) > 1:  # train/1.jpg and test/1.jpg: the row's split or the table's name may tell
-        hint = split_named(sheet.path.stem) if split_column is None else _split(sheet, row, split_column)
+        hint = split_within(sheet.path.stem) if split_column is None else _split(sheet, row, split_column)
         found = [p for p in found if hint and hint in map(split_named, Path(p).relative_to(finder.root).parts)] or found
     if len(found) > 1:
         raise UserError(f"{sheet.path}:{line}: {cell!r} could be {listed(found, 3)}. Set data.images to one folder.")
@@ -84,12 +94,12 @@ def _locate(sheet: Sheet, row: Row, split_column: int | None, finder: Finder) ->
     return os.path.normpath(os.path.join(finder.root, cell.replace("\\", "/")))
 
 
-def _split_column(sheet: Sheet, free: list[int]) -> int | None:
-    for column in free:
+def _split_column(sheet: Sheet, free: list[int], data: Data) -> int | None:
+    for column in free if len(free) > 1 or data.label_column else ():  # a lone column holds the labels
         title = folded(sheet.header[column])
-        if title in ("split", "is_valid"):
-            return column
-        if _SPLIT_HEADER.fullmatch(title) and any(split_named(cells[column]) for _, cells in sheet.rows):
+        says_split = [split_named(cells[column]) for _, cells in sheet.rows if cells[column]]
+        is_mostly_splits = "train" in says_split and says_split.count(None) <= len(says_split) / 10
+        if title == "split" or title in _SPLIT_FLAGS or is_mostly_splits:
             return column
     return None
 
@@ -98,8 +108,8 @@ def _split(sheet: Sheet, row: Row, column: int | None) -> str:
     line, cells = row
     if column is None or not cells[column]:
         return "train"
-    if folded(sheet.header[column]) == "is_valid":
-        return "val" if is_yes(cells[column]) else "train"
+    if answers := _SPLIT_FLAGS.get(folded(sheet.header[column])):
+        return answers[0 if is_yes(cells[column]) else 1]
     if not (split := split_named(cells[column])):
         raise UserError(f"{sheet.path}:{line}: the split {cells[column]!r} is not train, val or test.")
     return split
@@ -109,10 +119,8 @@ def _group_column(sheet: Sheet, free: list[int], data: Data) -> int | None:
     if data.group:
         is_column = folded(data.group) in map(folded, sheet.header)
         return sheet.column(data.group, "group") if is_column else None
-    for column in free if len(free) > 1 else ():
-        cells = {cells[column] for _, cells in sheet.rows}
-        is_label = sheet.header[column] == data.label_column or cells <= {"0", "1", ""}
-        if _GROUP_HEADER.fullmatch(folded(sheet.header[column])) and not is_label:
+    for column in free if len(free) > 1 or data.label_column else ():
+        if _GROUP_HEADER.fullmatch(folded(sheet.header[column])) and not holds_marks(sheet, column):
             log.info(f"Images with the same {sheet.header[column]!r} stay in one split.")
             return column
     return None

@@ -17,6 +17,7 @@ class Folder:
     images: list[str]  # those directly inside
     children: list["Folder"]  # those with images somewhere below
     empty: list[str]  # the names of folders that hold nothing
+    without_images: list[str]  # and of those that hold only other files
 
     @property
     def name(self) -> str:
@@ -32,8 +33,9 @@ def read_tree(path: str, ancestors: tuple[str, ...] = ()) -> Folder:
     ancestors = (*ancestors, os.path.realpath(path))
     images, folders = _entries(path, ancestors)
     children = [read_tree(folder, ancestors) for folder in folders]
-    empty = [c.name for c in children if not (c.images or c.children) and not _visible(c.path)]
-    return Folder(path, images, [child for child in children if child.images or child.children], empty)
+    bare = {child.name: bool(_visible(child.path)) for child in children if not (child.images or child.children)}
+    empty, without_images = ([name for name in bare if bare[name] == holds_files] for holds_files in (False, True))
+    return Folder(path, images, [child for child in children if child.name not in bare], empty, without_images)
 
 
 def find_images(inputs: Iterable[str]) -> Iterator[str]:

@@ -74,7 +74,8 @@ def parse_layer(written: Any) -> Layer:
         raise Mistake(f"{others[0][0]!r} stands beside {key!r} in one list item. {fix}.", others[0][0])
     if options is not None and not isinstance(options, dict):
         if kind.main is None:
-            raise Mistake(f"{key} takes no value: write `- {key}`.", key)
+            form = f"{key}: {{{', '.join(f'{name}: ...' for name in kind.model_fields)}}}" if kind.model_fields else key
+            raise Mistake(f"{key} takes no bare value. Write `- {form}`.", key)
         options = {kind.main: options}
     try:
         return kind.model_validate(options)

@@ -294,7 +294,10 @@ class Dropout(Layer):
 
 
 class Residual(Layer):
-    """Adds its input to the output of its layers, through a 1x1 convolution where their shapes differ."""
+    """Adds its input to the output of its layers, through a 1x1 convolution where their shapes differ.
+
+    An `activation` layer after it replaces the relu of its last conv or dense, as in ResNet.
+    """
 
     key, main = "residual", "layers"
 

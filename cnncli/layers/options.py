@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
-from cnncli.runtime.errors import suggest
+from cnncli.runtime.errors import UserError, suggest
 
 Location = tuple[str | int, ...]
 
 
-class Mistake(ValueError):
+class Mistake(UserError, ValueError):
     """A wrong setting, and the keys that lead to it from whatever is being checked."""
 
     def __init__(self, message: str, *location: str | int) -> None:

@@ -10,6 +10,8 @@ from cnncli.layers.options import Location, Mistake
 
 MAX_LAYERS = 2000
 
+_TRAILING = kinds.Activation | kinds.BatchNorm | kinds.Dropout
+
 
 @dataclass(frozen=True)
 class Step:
@@ -68,13 +70,13 @@ def plan(
     units = output_units(layers, classes, multi_label)
     steps = _Planner(measure).hidden(layers, given)
     if not isinstance(layers[-1], kinds.Output):
-        last = next((s for s in reversed(steps) if not isinstance(s.layer, kinds.Activation)), None)
+        last = next((s for s in reversed(steps) if not isinstance(s.layer, _TRAILING)), None)
         if last and isinstance(last.layer, kinds.Dense) and last.layer.units in (1, classes):
             raise Mistake(
                 f"the stack ends in `dense: {last.layer.units}`, but the layer that scores the classes is added "
                 f"for you. Replace it with `output: {'sigmoid' if last.layer.units == 1 else 'softmax'}`.",
                 "model",
-                max(index for index, layer in enumerate(layers) if not isinstance(layer, kinds.Activation)),
+                max(index for index, layer in enumerate(layers) if not isinstance(layer, _TRAILING)),
             )
     output = kinds.Dense(units=units, activation="linear")
     return [*steps, _step("output", output, steps[-1].shape)]
@@ -123,17 +125,19 @@ class _Planner:
                 raise Mistake(f"the stack is past the limit of {MAX_LAYERS:,} layers.", *location[:2])
             yield location, layer
 
-    def _chain(self, placed: list[_Placed], given: Shape) -> list[Step]:
+    def _chain(self, placed: list[_Placed], given: Shape, after: Sequence[_Placed] = ()) -> list[Step]:
+        """`after` follows the residual that these layers are in: its activation, past the sum, is theirs."""
         steps = []
         for index, (location, layer) in enumerate(placed):
+            following = [*placed[index + 1 :], *after]
             try:
                 _check_place(layer, given)
-                if isinstance(layer, kinds.Weighted) and _is_replaced(layer, placed[index + 1 :]):
+                if isinstance(layer, kinds.Weighted) and _is_replaced(layer, following):
                     layer = layer.model_copy(update={"activation": "linear"})
                 self.names[layer.key] += 1
                 name = f"{layer.key}{self.names[layer.key]}"
                 if isinstance(layer, kinds.Residual):
-                    steps.append(self._residual(name, layer, given, location))
+                    steps.append(self._residual(name, layer, given, location, following))
                 else:
                     steps.append(_step(name, layer, given))
             except Mistake as mistake:
@@ -141,8 +145,10 @@ class _Planner:
             given = steps[-1].shape
         return steps
 
-    def _residual(self, name: str, layer: kinds.Residual, given: Shape, location: Location) -> Step:
-        body = self._chain(list(self._unroll(layer.layers, (*location, "residual", "layers"))), given)
+    def _residual(
+        self, name: str, layer: kinds.Residual, given: Shape, location: Location, after: list[_Placed]
+    ) -> Step:
+        body = self._chain(list(self._unroll(layer.layers, (*location, "residual", "layers"))), given, after)
         shape = body[-1].shape
         shortcut = () if shape == given else (_step("projection", _projection(body), given),)
         if shortcut and shortcut[0].shape != shape:
@@ -168,7 +174,7 @@ def _check_place(layer: Layer, given: Shape) -> None:
         raise Mistake("a pretrained backbone must be the first layer.")
     if isinstance(layer, kinds.Output):
         raise Mistake("`output` must be the last layer.")
-    if layer.takes == "maps" and len(given) != 3:
+    if layer.takes == "maps" and len(given) != 3 and not isinstance(layer, kinds.Flatten):
         raise Mistake(f"{layer.key} needs maps, but they were flattened. Move it before flatten or global_pool.")
     if layer.takes == "vector" and len(given) != 1:
         raise Mistake(f"{layer.key} needs a vector. Add `flatten` or `global_pool` before it.")

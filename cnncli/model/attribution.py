@@ -45,7 +45,9 @@ def grad_cam(
         values = _through_backbone(module, values, caught) if module is backbone else module(values)
         if step is target:
             caught = [values]
-    (gradient,) = torch.autograd.grad(objective.scores(values)[0, index], caught[0])
+    is_logistic = values.shape[1] < objective.classes  # whose one logit speaks against the first class
+    score = values[0, 0] * (2 * index - 1) if is_logistic else values[0, index]
+    (gradient,) = torch.autograd.grad(score, caught[0])
     maps, gradient = (backbone.as_maps(x) if backbone else x for x in (caught[0].detach(), gradient))
     heat = (maps * gradient.mean((2, 3), keepdim=True)).sum(1)[0].relu().numpy()
     seen = list(fields(steps))[places[-1]] if places else None

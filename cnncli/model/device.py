@@ -44,8 +44,14 @@ def choose_device(name: str = "auto") -> torch.device:
 
 def choose_precision(name: str, device: torch.device) -> str:
     """16 bits only where the hardware computes in them: emulated, they are slower than 32."""
-    if name != "auto":
-        return name
+    if name == "auto":
+        return _fastest_precision(device)
+    if name != "fp32" and _fastest_precision(device) == "fp32":
+        log.warning(f"This device has no fast {name}. train.precision fp32 may be much faster.")
+    return name
+
+
+def _fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         has_tensor_cores = major >= 7 and "GTX" not in torch.cuda.get_device_name(device)
@@ -78,6 +84,10 @@ def tune_for_training(device: torch.device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
 def free_memory(device: torch.device) -> int:

@@ -3,11 +3,13 @@
 import io
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from cnncli.model.inference import FromPixels
 from cnncli.runtime.card import Card
@@ -55,10 +57,25 @@ def fastest_runner(network: nn.Module, pixels: np.ndarray) -> Callable[[np.ndarr
     return wrapped.run
 
 
+class _UnevenPoolingAsProducts(TorchFunctionMode):
+    """ONNX has no adaptive pooling to a size that does not divide the input's, which VGG uses below 224 px."""
+
+    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function is not nn.functional.adaptive_avg_pool2d or np.prod(arguments[1]) == 1:
+            return function(*arguments, **(options or {}))
+        maps, averages = arguments[0], []
+        for given, wanted in zip(map(int, maps.shape[2:]), map(int, np.broadcast_to(arguments[1], 2)), strict=True):
+            edges, places = np.arange(wanted + 1)[:, None] * given / wanted, np.arange(given)
+            covered = (places >= np.floor(edges[:-1])) & (places < np.ceil(edges[1:]))
+            averages.append(torch.tensor(covered / covered.sum(axis=1, keepdims=True), dtype=maps.dtype))
+        return averages[0] @ maps @ averages[1].T
+
+
 def _trace(network: nn.Module, pixels: np.ndarray, output: str) -> bytes:
     file = io.BytesIO()
+    torch._C._jit_onnx_log = lambda *_: None  # type: ignore[attr-defined]  # on failure it dumps the graph to stdout
     # The tracing exporter takes a tenth of the time of the one built on torch.export.
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _UnevenPoolingAsProducts():
         torch.onnx.export(
             network,
             (torch.from_numpy(pixels[:1].copy()),),

@@ -1,11 +1,11 @@
 """What the frozen part of a network makes of each image: computed once, in full precision, and cached."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cnncli.data.cache import Shelf
 from cnncli.data.images import Images
@@ -20,10 +20,19 @@ _WORTH_EXPORTING = 64  # images
 
 
 class Extractor:
-    def __init__(self, trunk: nn.Module, shape: Sequence[int], images: Images, device: torch.device) -> None:
+    def __init__(
+        self,
+        trunk: nn.Module,
+        shape: Sequence[int],
+        images: Images,
+        device: torch.device,
+        unused: Set[Tensor] = frozenset(),
+    ) -> None:
+        """`unused` are weights that the trunk holds, but that play no part in its output and so may change."""
         self.trunk, self.images, self.device = trunk.eval(), images, device
         self.batch_size = batch_size(images.preprocessing, device)
-        recipe = f"{checksum(trunk.state_dict())} {trunk} {shape} {images.preprocessing}"
+        used = {name: tensor for name, tensor in trunk.state_dict(keep_vars=True).items() if tensor not in unused}
+        recipe = f"{checksum(used)} {trunk} {shape} {images.preprocessing}"
         self.shelf = Shelf(recipe, shape, np.float32)
         self._run: Callable[[np.ndarray], np.ndarray] | None = None
 

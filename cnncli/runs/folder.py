@@ -78,6 +78,17 @@ class Run:
     def resume_command(self) -> str:
         return command("cnn", "train", "--resume", self.path)
 
+    @property
+    def parts_file(self) -> Path:
+        """Marks the folder of a sweep or a cross-validation, whose runs lie inside it."""
+        return self.path / ".parts"
+
+    def require_single(self) -> None:
+        if self.parts_file.exists():
+            raise UserError(
+                f"{self.path} holds a sweep or folds, not one run. To go on, repeat the command that made it."
+            )
+
     @contextmanager
     def locked(self, wait: float = 0.3) -> Iterator[None]:
         """Held while training. The system releases it however the process ends."""

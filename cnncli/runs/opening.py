@@ -52,6 +52,7 @@ def find_model(source: ModelSource) -> Stored:
         run = Run(path.parent)
         return Stored(path, run if path in (run.model_file, run.onnx_file) and run.config_file.exists() else None)
     run = Run(path)
+    run.require_single()
     if not run.model_file.exists():
         if run.onnx_file.exists():
             return Stored(run.onnx_file, None)

@@ -3,17 +3,18 @@
 import io
 import os
 import re
+import struct
 import warnings
 
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from .errors import UnreadableImage
 
 MAX_PIXELS = 300_000_000  # above a 200-megapixel phone photo
 
 # Pillow knows more formats, but some of those start other programs. The first four load fastest.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM", "JPEG2000")
-_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|mpo|a?png|bmp|gif|webp|tiff?|avif|hei[cf]|p[bgp]m|jp2)$", re.I)
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
+_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|mpo|a?png|bmp|gif|webp|tiff?|avif|hei[cf]|p[bgp]m)$", re.I)
 # Camera raw files begin like a TIFF, of which Pillow would see only the thumbnail.
 _CAMERA_RAW = re.compile(r"\.(arw|cr2|dng|nef|nrw|orf|pef|rw2|srw)$", re.I)
 _SIGNATURE = re.compile(
@@ -21,7 +22,18 @@ _SIGNATURE = re.compile(
     re.S,
 )
 
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors leave megabytes of history there
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # remarks on odd metadata
 
@@ -65,6 +77,19 @@ def open_image(content: bytes) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise UnreadableImage(f"{image.width}x{image.height} is past the limit of {MAX_PIXELS:,} pixels")
     return image
+
+
+def orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers show a picture whose EXIF is broken
+        return 1
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Decode and turn. Pillow's `exif_transpose` also rewrites the EXIF, and fails on any odd value in it."""
+    image.load()  # which for a TIFF does the turning
+    return image.transpose(_TURNS[number]) if (number := orientation(image)) in _TURNS else image
 
 
 def _register_heif() -> str:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from . import tones
 from .errors import UnreadableImage
-from .formats import open_image, read_file
+from .formats import open_image, orientation, read_file, upright
 
 Source = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 Box = tuple[float, float, float, float]
@@ -82,7 +82,12 @@ def _from_image(image: Image.Image, content: bytes | None, preprocessing: Prepro
     if (samples := tones.deep_samples(image, content)) is not None:
         return _from_deep(samples, preprocessing)
     profile = image.info.get("icc_profile")
-    size, drafted, box = _turn_upright(image, preprocessing)
+    drafted = image.format in ("JPEG", "MPO")
+    if drafted:
+        image, size, box = _draft(image, preprocessing)
+    else:
+        image = upright(image)
+        size, box = image.size, (0, 0, *image.size)
     image = tones.blend(image, _BACKGROUNDS[preprocessing.background])
     if not drafted and (factor := _reduction(size, preprocessing)) > 1:
         # The averaging that a JPEG decoder does, so that a picture's format hardly changes its pixels.
@@ -96,25 +101,19 @@ def _reduction(size: tuple[int, int], preprocessing: Preprocessing) -> int:
     return next((n for n in (8, 4, 2) if min(size[0] / width, size[1] / height) >= 1.4 * n), 1)
 
 
-def _turn_upright(image: Image.Image, preprocessing: Preprocessing) -> tuple[tuple[int, int], bool, Box]:
-    """Decode in place, a JPEG straight to a fraction of its size.
-
-    Returns the full size, whether it was so reduced, and the part of the result that the picture covers.
-    """
-    if image.format not in ("JPEG", "MPO"):
-        ImageOps.exif_transpose(image, in_place=True)
-        return image.size, False, (0, 0, *image.size)
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    size = (image.height, image.width) if orientation in (5, 6, 7, 8) else image.size
+def _draft(image: Image.Image, preprocessing: Preprocessing) -> tuple[Image.Image, tuple[int, int], Box]:
+    """Decode a JPEG straight to a fraction of its size: the upright result, the full size, and the part it covers."""
+    turn = orientation(image)
+    size = (image.height, image.width) if turn in (5, 6, 7, 8) else image.size
     factor = _reduction(size, preprocessing)
     image.draft(None, (image.width // factor, image.height // factor))
-    ImageOps.exif_transpose(image, in_place=True)
+    image = upright(image)
     factor = round(max(size) / max(image.size))
     width, height = size[0] / factor, size[1] / factor
     # The decoder rounds sizes up, and turning the picture can move that slack to the left or the top.
-    left = image.width - width if orientation in (2, 3, 6, 7) else 0
-    top = image.height - height if orientation in (3, 4, 7, 8) else 0
-    return size, True, (left, top, left + width, top + height)
+    left = image.width - width if turn in (2, 3, 6, 7) else 0
+    top = image.height - height if turn in (3, 4, 7, 8) else 0
+    return image, size, (left, top, left + width, top + height)
 
 
 def _from_deep(samples: np.ndarray, preprocessing: Preprocessing, opaque: float = 65535) -> Picture:

@@ -1,4 +1,4 @@
-"""A trained model, ready to answer."""
+"""Decoding images, running an engine on them, and deciding."""
 
 import logging
 import os
@@ -25,6 +25,8 @@ log = logging.getLogger("cnncli")
 
 
 class Predictor:
+    """A loaded model. `card` holds its classes and preprocessing."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 

@@ -7,12 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-from .formats import open_image
+from .errors import UnreadableImage
+from .formats import open_image, upright
 
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16([BLN])")
-_PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
+_WHITE_IS_ZERO, _SEPARATE_PLANES = 0, 2
 
 
 def blend(image: Image.Image, background: int) -> Image.Image:
@@ -48,11 +49,19 @@ def deep_samples(image: Image.Image, content: bytes | None) -> np.ndarray | None
 
     Shaped (height, width, channels): grey, grey and alpha, RGB, or RGBA, with alpha out of 65,535.
     """
-    inverted = image.mode == "I;16" and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO
+    tags = getattr(image, "tag_v2", {})
+    inverted = image.mode == "I;16" and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+    in_planes = tags.get(ExifTags.Base.PlanarConfiguration) == _SEPARATE_PLANES
     if image.mode.startswith(("I", "F")):
-        samples = np.asarray(ImageOps.exif_transpose(image))[..., None]
-    elif content and (layout := _DEEP_COLOUR.fullmatch(_raw_mode(image))):
+        samples = np.asarray(upright(image))[..., None]
+    elif content and not in_planes and (layout := _DEEP_COLOUR.fullmatch(str(_decoder_arguments(image)[0]))):
         samples = _deep_colour(content, *layout.groups())
+    elif image.mode != "CMYK" and (
+        16 in tags.get(ExifTags.Base.BitsPerSample, ()) or 65535 in _decoder_arguments(image)
+    ):
+        raise UnreadableImage(
+            "16-bit colour in a layout that would be misread: save it as a PNG or an interleaved TIFF"
+        )
     else:
         return None
     if (clear := image.info.get("transparency")) is not None:
@@ -60,10 +69,10 @@ def deep_samples(image: Image.Image, content: bytes | None) -> np.ndarray | None
     return 65535 - samples if inverted else samples
 
 
-def _raw_mode(image: Image.Image) -> str:
+def _decoder_arguments(image: Image.Image) -> tuple[Any, ...]:
     tiles = getattr(image, "tile", None)
     arguments = tiles[0].args if tiles else None
-    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+    return arguments if isinstance(arguments, tuple) else (arguments,)
 
 
 def _deep_colour(content: bytes, bands: str, order: str) -> np.ndarray:
@@ -75,7 +84,7 @@ def _deep_colour(content: bytes, bands: str, order: str) -> np.ndarray:
             tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
             for tile in image.tile
         ]
-        return np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
+        return np.asarray(upright(image)).astype(np.uint16)
 
     if bands == "LA":
         both = decode("RGBA")

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,6 +22,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        for _ in range(50 if os.name == "nt" else 0):  # Windows refuses while anyone is reading the old file
+            with suppress(PermissionError):
+                partial.replace(path)
+                return
+            time.sleep(0.1)
         partial.replace(path)
     except OSError as error:
         error.filename = error.filename or str(path)

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from cnncli.support.text import duration, printable
 
@@ -16,10 +16,11 @@ _PLAIN_LINE_SECONDS = 30
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = "\n".join(map(printable, record.getMessage().split("\n")))
-        if tqdm := sys.modules.get("tqdm"):
-            tqdm.tqdm.write(text, file=sys.stderr)  # steps around a bar
-        else:
-            print(text, file=sys.stderr)
+        with suppress(OSError):  # no run should end because nobody reads its notices any more
+            if tqdm := sys.modules.get("tqdm"):
+                tqdm.tqdm.write(text, file=sys.stderr)  # steps around a bar
+            else:
+                print(text, file=sys.stderr)
 
 
 @contextmanager

@@ -27,10 +27,14 @@ def preprocessing_for(config: Config) -> Preprocessing:
     return Preprocessing(*pair(data.size or DEFAULT_SIZE), data.color, data.resize, data.background, resample)
 
 
+def batch_size_for(config: Config) -> int:
+    return config.train.batch_size or max(config.train.accumulate, 32 if config.backbone else 64)
+
+
 def with_schedule(config: Config, model: nn.Sequential, images: int, precision: str) -> Config:
     train = config.train
     finetune = train.finetune or (None if not config.backbone else "frozen" if train.epochs == 0 else "partial")
-    batch_size = train.batch_size or max(train.accumulate, 32 if config.backbone else 64)
+    batch_size = batch_size_for(config)
     epochs = _epochs(config, finetune, ceil(images / batch_size)) if train.epochs is None else train.epochs
     settled: dict[str, object] = {"finetune": finetune, "epochs": epochs}
     if epochs:

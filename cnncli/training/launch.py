@@ -5,7 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,12 +26,15 @@ _STORE_VARIABLE = "CNN_TEAM_STORE"
 def join(device_name: str, processes: int) -> Iterator[Team]:
     device = choose_device(device_name)
     if machine.rank() is not None:
-        if processes > 1:
-            raise UserError("Under torchrun, its --nproc-per-node sets the number of processes.")
+        if processes > 1 or device.index is not None:
+            raise UserError("Under torchrun, its --nproc-per-node sets the processes, and each takes its own GPU.")
         with _disbanding(_join_launched(device)) as team:
             yield team
     elif processes > 1:
-        with _followers(device, processes) as store, _disbanding(Distributed(device, store, 0, processes, 0)) as team:
+        with (
+            _followers(device, processes) as (store, children),
+            _disbanding(Distributed(device, _meet(store, 0, processes, children), 0, processes, 0)) as team,
+        ):
             yield team
     else:
         yield Team(device)
@@ -51,10 +55,26 @@ def _join_launched(device: torch.device) -> Team:
         store = distributed.FileStore(path, size)
     else:
         store, _, _ = next(distributed.rendezvous("env://"))
-        # torchrun's store outlives a restart, and with it the addresses of the workers that died.
-        attempt = (store.add("cnn/arrivals", 1) - 1) // size
-        store = distributed.PrefixStore(f"cnn/{attempt}", store)
-    return Distributed(device, store, rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+    return Distributed(device, _meet(store, rank, size), rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+
+
+def _meet(
+    store: distributed.Store, rank: int, size: int, children: Sequence[subprocess.Popen] = ()
+) -> distributed.Store:
+    """Wait for everyone, and agree on a fresh part of the store: torchrun's still holds the workers that died."""
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"hello/{rank}", name)
+        name = store.get(f"reply/{name}").decode()
+        store.add(f"arrived/{name}", 1)
+    while not rank and store.add(f"arrived/{name}", 0) < size - 1:
+        if any(child.poll() is not None for child in children):
+            raise RuntimeError("a process ended before it joined")
+        for other in range(1, size):
+            if store.check([f"hello/{other}"]):
+                store.set(f"reply/{store.get(f'hello/{other}').decode()}", name)
+        time.sleep(0.05)
+    return distributed.PrefixStore(name, store)
 
 
 @contextmanager
@@ -66,7 +86,7 @@ def _disbanding(team: Team) -> Iterator[Team]:
 
 
 @contextmanager
-def _followers(device: torch.device, size: int) -> Iterator[distributed.Store]:
+def _followers(device: torch.device, size: int) -> Iterator[tuple[distributed.Store, list[subprocess.Popen]]]:
     """Start the other processes. They need no arguments: the leader tells them the config."""
     if device.index or device.type == "mps":
         raise UserError("--processes takes --device cpu, or cuda for one GPU each, counted from the first.")
@@ -85,7 +105,7 @@ def _followers(device: torch.device, size: int) -> Iterator[distributed.Store]:
             for rank in range(1, size)
         ]
         try:
-            yield distributed.FileStore(path, size)
+            yield distributed.FileStore(path, size), children
         except RuntimeError as error:  # which is how a lost connection shows
             time.sleep(1)  # for the lost process to finish dying
             if not any(child.poll() for child in children):

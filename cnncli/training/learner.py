@@ -12,9 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cnncli.config.schema import Train
 from cnncli.model.backbones import Backbone
-from cnncli.model.device import autocast
+from cnncli.model.device import autocast, is_out_of_memory
 from cnncli.model.objective import Objective
-from cnncli.runtime.errors import CnnError
 from cnncli.support.progress import log
 from cnncli.training.feed import Batch
 from cnncli.training.optimizers import load_optimizer_state, make_optimizers, optimizer_state
@@ -47,10 +46,7 @@ class Learner:
         self._prepare(rate, position.step)
         while not self._backward(batch, position):
             if len(batch.inputs) < 4 * position.passes or self.team.size > 1:
-                raise CnnError(
-                    "The GPU ran out of memory. Raise train.accumulate, lower data.size, "
-                    "use a smaller model, or train with --device cpu."
-                )
+                raise torch.OutOfMemoryError
             position.passes *= 2
             self.model.zero_grad()
             torch.cuda.empty_cache()
@@ -114,8 +110,10 @@ class Learner:
                     # Processes average their gradients, and their shares may differ in size.
                     self.scaler.scale(loss * (self.team.size / batch.size)).backward()
                 sums += torch.stack([loss.detach(), self.objective.hits(logits.detach(), targets)])
-        except torch.OutOfMemoryError:
-            return False
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                return False
+            raise
         self.sums += sums
         return True
 

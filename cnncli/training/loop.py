@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 import time
 
 from cnncli.support.progress import Progress, log
@@ -20,8 +21,8 @@ def fit(learner: Learner, feed: Feed, journal: Journal, on_epoch: OnEpoch | None
             if journal.position.fraction < 1:
                 _train_epoch(learner, feed, journal, signals)
             _end_epoch(learner, feed, journal)
-            if on_epoch:
-                on_epoch(journal.position.history[-1])
+            if on_epoch and not signals:
+                on_epoch(journal.position.history[-1], journal.position.fraction)
         if signals and learner.team.size == 1:
             raise KeyboardInterrupt
 
@@ -56,7 +57,11 @@ def _train_epoch(learner: Learner, feed: Feed, journal: Journal, signals: list[i
 def _end_epoch(learner: Learner, feed: Feed, journal: Journal) -> None:
     position, started, rows = journal.position, time.monotonic(), feed.dataset.rows["val"]
     _collect(learner, journal)
-    logits = learner.logits(feed.validation(max(1, feed.batch_size // position.passes))) if len(rows) else None
+    logits = (
+        learner.logits(feed.validation(max(1, feed.batch_size // (position.passes * feed.team.size))))
+        if len(rows)
+        else None
+    )
     tally = position.tally
     training = {
         "train_loss": tally["loss"] / tally["images"],
@@ -67,7 +72,7 @@ def _end_epoch(learner: Learner, feed: Feed, journal: Journal) -> None:
     }
     position.epoch, position.batch, position.tally = position.epoch + 1, 0, {}
     journal.judge(learner.kept, training, logits, feed.dataset.labels[rows])
-    if position.waited == learner.settings.patience and position.fraction < 1:
+    if position.waited >= (learner.settings.patience or math.inf) and position.fraction < 1:
         log.info(f"Stopping early: no better epoch since epoch {position.best_epoch}.")
         position.fraction = 1.0
     journal.save(learner.state(), ends_epoch=True)

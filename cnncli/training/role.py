@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-OnEpoch = Callable[[dict[str, Any]], None]
+OnEpoch = Callable[[dict[str, Any], float], None]  # gets the epoch's metrics, and the share of the schedule done
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Position:
     step: int = 0
     passes: int = 1  # into which a step is split
     seconds: float = 0.0  # spent on this schedule, by all processes before this one
+    earlier_seconds: float = 0.0  # spent on the schedules before it
     tally: dict[str, float] = field(default_factory=dict)  # sums over the unfinished epoch
     history: list[dict[str, Any]] = field(default_factory=list)
     best: list[float] | None = None  # the best epoch's merit; larger is better
@@ -46,7 +47,8 @@ class Position:
     def replan(self, settings: Train) -> None:
         """Other epochs or another budget start a new warm-up and decay."""
         if self.planned != [settings.epochs, settings.time]:
-            self.planned, self.fraction, self.seconds, self.waited = [settings.epochs, settings.time], 0.0, 0.0, 0
+            self.planned, self.fraction, self.waited = [settings.epochs, settings.time], 0.0, 0
+            self.earlier_seconds, self.seconds = self.earlier_seconds + self.seconds, 0.0
 
 
 def learning_rate(settings: Train, fraction: float) -> float:

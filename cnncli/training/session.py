@@ -46,8 +46,8 @@ def train_run(run: Run, config: Config, manifest: Manifest, team: Team, started:
     config = defaults.with_size(config)
     steps = plan(config.model, config.input_shape, len(training_classes(manifest)), manifest.multi_label)
     check_fit(config, steps, team)
-    if config.backbone and not (saved or config.train.start_from):
-        team.from_leader(lambda: backbones.weights_file(config.backbone))  # type: ignore[arg-type]  # before the decoding
+    if (backbone := config.backbone) and not (saved or config.train.start_from):
+        team.from_leader(lambda: backbones.weights_file(backbone))  # a failed download should not wait for decoding
     dataset = _dataset(run, config, manifest, saved, team)
     steps = plan(config.model, config.input_shape, len(dataset.classes), dataset.multi_label)
 
@@ -63,7 +63,9 @@ def train_run(run: Run, config: Config, manifest: Manifest, team: Team, started:
     _train(model, config, steps, dataset, journal, saved, team, role)
     if team.leads:
         result = finish(run, dataset, journal, team.device, role)
-        files.write_json(run.result_file, result | {"seconds": round(journal.clock.spent, 1)})
+        files.write_json(
+            run.result_file, result | {"seconds": round(journal.position.earlier_seconds + journal.clock.spent, 1)}
+        )
 
 
 def _dataset(run: Run, config: Config, manifest: Manifest, saved: Checkpoint | None, team: Team) -> Dataset:
@@ -105,7 +107,7 @@ def _open_journal(
         layers[0] = {"pretrained": {"name": backbones.timm_name(config.backbone.name)}}
     card = Card(dataset.classes, dataset.multi_label, layers, dataset.images.preprocessing, config.augment.flip)
     if team.leads:
-        for outdated in (run.result_file, run.onnx_file, run.report_file):
+        for outdated in (run.result_file, run.onnx_file, run.onnx_file.with_suffix(".int8.onnx"), run.report_file):
             outdated.unlink(missing_ok=True)
         files.write(run.config_file, to_yaml(config))
         write_split(run, dataset)

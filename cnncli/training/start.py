@@ -20,6 +20,7 @@ from cnncli.model.store import load_model
 from cnncli.runs.folder import Run
 from cnncli.runtime.errors import UserError
 from cnncli.support.text import byte_size
+from cnncli.training.defaults import batch_size_for
 from cnncli.training.team import Team
 
 _BYTES_PER_WEIGHT = 24  # itself, its gradient, two moments, and copies while saving
@@ -29,14 +30,15 @@ def check_fit(config: Config, steps: Sequence[Step], team: Team) -> None:
     """Refuse, before anything is allocated, a model or a batch that cannot work on this machine."""
     train, free = config.train, free_memory(team.device)
     weights = sum(step.parameters for step in steps)
-    if weights * _BYTES_PER_WEIGHT > free:
+    frozen = steps[0].parameters if config.backbone and train.finetune != "full" else 0
+    if (need := _BYTES_PER_WEIGHT * (weights - frozen // 2)) > free:
         largest = max(steps, key=lambda step: step.parameters)
         raise Mistake(
-            f"its {weights:,} parameters need about {byte_size(weights * _BYTES_PER_WEIGHT)} of memory to train, and "
+            f"its {weights:,} parameters need about {byte_size(need)} of memory to train, and "
             f"{byte_size(free)} is free. Most are in {largest.name}: pool more before it, or make it narrower.",
             "model",
         )
-    own_batch = (train.batch_size or 32) // team.size
+    own_batch = batch_size_for(config) // team.size
     # On a GPU, a step that is too large is caught and split. On a CPU, the system would kill the process.
     if team.device.type == "cpu" and (need := 4 * activation_values(steps) * own_batch // train.accumulate) > free:
         raise UserError(

@@ -60,7 +60,9 @@ class Distributed(Team):
         self.rank, self.size = rank, size
         # All waiting is done on this group, whose patience outlasts the building of any cache.
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(days=7))
-        self.gradients: Any = distributed.new_group(backend="nccl") if device.type == "cuda" else None
+        self.gradients: Any = (
+            distributed.new_group(backend="nccl") if device.type == "cuda" and distributed.is_nccl_available() else None
+        )
 
     def from_leader(self, make: Callable[[], Value]) -> Value:
         box: list[Any] = [None]

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
 
+from cnncli.config.loading import load_config
+from cnncli.config.schema import Train
 from cnncli.data import splits
 from cnncli.data.dataset import Dataset
 from cnncli.layers import kinds
@@ -21,6 +24,7 @@ from cnncli.model.device import as_images
 from cnncli.model.features import Extractor
 from cnncli.model.inference import to_device
 from cnncli.model.objective import Objective
+from cnncli.runs.folder import Run
 from cnncli.runtime.parallel import batched
 from cnncli.scoring.metrics import score
 from cnncli.support.progress import log
@@ -67,18 +71,20 @@ def extract(model: nn.Sequential, steps: Sequence[Step], dataset: Dataset, journ
     trunk: nn.Module = model[:head_start]
     shape, to_head, given = steps[head_start - 2].shape, None, steps[0].given
     rest: View = itemgetter(slice(head_start, None))
+    unused: set[Tensor] = set()
     shares = rate_shares(model, journal.settings.finetune)
     cut = find_cut(model, shares, as_images(dataset.images.take(train[:2]), device)) if may_cut else None
     if cut and 4 * prod(cut[1]) * (len(train) + len(val)) <= memory:
         name, shape = cut
+        unused = {weight for weight, share in shares.items() if share}
         trunk, to_head = Before(model, name), After(model[:head_start], name, given)
         rest = partial(After, cut=name, image_shape=given)
-    extractor = Extractor(trunk, shape, dataset.images, device)
+    extractor = Extractor(trunk, shape, dataset.images, device, unused)
     room, pace = int(memory / (4 * prod(shape))), 0.0
     if clock.budget:
         pace = extractor.seconds_per_image(train) * (_WHOLE_OVER_CUT if to_head else 1)
         clock.final_scoring = pace * len(dataset.rows["test"])
-        if extractor.is_missing(train).any():
+        if extractor.is_missing(train).any() and not journal.position.history:
             cached = int((~extractor.is_missing(np.concatenate([train, val]))).sum())
             room = min(room, cached + int(0.9 * (clock.left - clock.final_scoring) / pace))
     wanted = max(room - len(val), 10 * len(dataset.classes))
@@ -106,7 +112,7 @@ def fit_head(
     assert isinstance(output, nn.Linear)
     if not all(isinstance(layer, nn.Dropout) for layer in head[:-1]):
         fit_layers(head, objective, train, val or None)
-    elif len(val) < _ENOUGH_TO_CHOOSE and _suits_folds(dataset, rows):
+    elif len(val) < _ENOUGH_TO_CHOOSE and _suits_folds(dataset, rows) and _is_unbiased(settings):
         fold = splits.folds(splits.strata(train.labels), dataset.bundle[rows], FOLDS, [settings.seed])
         logits = fit_linear(output, objective, train, fold)
         assert logits is not None
@@ -124,6 +130,18 @@ def fit_head(
         }
         journal.judge(model, training, head(val.features) if val else None, val.labels, temperature)
     to_device(model, device)
+
+
+def _is_unbiased(settings: Train) -> bool:
+    """Whether the backbone is surely as downloaded. One that was tuned on these images would flatter every fold."""
+    while settings.start_from:
+        earlier = Run(Path(settings.start_from))
+        if (
+            not earlier.config_file.exists()
+            or (settings := load_config(earlier.config_file).train).finetune != "frozen"
+        ):
+            return False
+    return True
 
 
 def _suits_folds(dataset: Dataset, rows: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnncli.config.schema import Data, Train
+from cnncli.config.schema import Config, Data, Train
 from cnncli.data.dataset import training_classes
 from cnncli.data.images import decode_all
 from cnncli.data.manifest import Manifest, class_counts, encode
@@ -36,7 +36,6 @@ LADDER = (
 _PATIENCE = 240.0  # seconds that a run may take when no budget is given
 _FIXED_SECONDS = 16.0  # imports, loading weights, fitting the head, export and report
 _USUAL_GFLOPS_PER_CORE, _GPU_GFLOPS = 70.0, 5000.0
-_FINE_TUNING_COST = 1.0  # of one epoch, beside one frozen pass
 _LEAST_TO_FINE_TUNE = 1000  # images: with fewer, validation could not tell whether it helped
 
 
@@ -86,8 +85,9 @@ def survey(manifest: Manifest) -> Survey:
     )
 
 
-def choose(found: Survey, data: Data, train: Train, has_gpu: bool, scratch: bool = False) -> Choice:
-    """`data` and `train` hold what the user has set already."""
+def choose(found: Survey, given: Config, has_gpu: bool, scratch: bool = False) -> Choice:
+    """`given` holds what the user has set already."""
+    data, train = given.data, given.train
     measured = _GPU_GFLOPS if has_gpu else _measured_gflops()
     # Without a budget the choice goes by a nominal speed, so that the same command makes the same model.
     speed = measured if train.time else nominal_gflops(has_gpu)
@@ -98,7 +98,7 @@ def choose(found: Survey, data: Data, train: Train, has_gpu: bool, scratch: bool
     if (scratch or is_tiny) and not (train.finetune and not scratch):
         values, what, work = _stack(found, data, train, seconds * speed)
     else:
-        values, what, work = _backbone(found, data, train, seconds * speed)
+        values, what, work = _backbone(found, given, seconds * speed)
     if found.training < 500 and data.val is None and not found.images > found.training:
         values["data"]["val"] = 0.2
     if not found.multi_label and found.counts.max() > 3 * found.counts.min():
@@ -121,16 +121,22 @@ def best_rung(images: int, side: int, affordable: float, size: Any = None) -> Ru
     return next((rung for rung in reversed(rungs) if rung.cost * images <= affordable), rungs[0])
 
 
-def _backbone(found: Survey, data: Data, train: Train, affordable: float) -> tuple[dict[str, Any], str, float]:
-    passes = 1 + (_FINE_TUNING_COST * (train.epochs or 3) if train.finetune in ("partial", "full") else 0)
-    rung = best_rung(found.images, max(found.height, found.width), 0.9 * affordable / passes, data.size)
-    spare_epochs = (affordable - rung.cost * found.images) / (_FINE_TUNING_COST * rung.cost * found.training)
+def _backbone(found: Survey, given: Config, affordable: float) -> tuple[dict[str, Any], str, float]:
+    train, is_augmented = given.train, given.augment.is_on
+    # An epoch beside one frozen pass. Without augmentation, partial fine-tuning starts from cached activations.
+    epoch_cost = (3.0 if train.finetune == "full" else 1.8 if is_augmented else 1.0) * found.training / found.images
+    asked_epochs = (train.epochs or 3) if is_augmented or train.finetune in ("partial", "full") else 0
+    for_one_pass = 0.9 * affordable / (1 + epoch_cost * asked_epochs)
+    rung = best_rung(found.images, max(found.height, found.width), for_one_pass, given.data.size)
+    spare_epochs = (affordable / (rung.cost * found.images) - 1) / epoch_cost
     pays = found.training >= _LEAST_TO_FINE_TUNE and spare_epochs >= (1 if train.time else 3) and train.epochs != 0
     finetune = train.finetune or ("partial" if pays else "frozen")
-    epochs = 0 if finetune == "frozen" else train.epochs or (min(15, spare_epochs) if train.time else 3)
+    epochs = train.epochs or (min(15, max(1, spare_epochs)) if train.time else 3)
+    epochs = epochs if is_augmented or finetune != "frozen" else 0
     values = {"data": {"size": rung.size}, "model": [{"pretrained": rung.backbone}], "train": {"finetune": finetune}}
-    what = f"{rung.backbone} at {rung.size} px, frozen, under a new head" + (", then fine-tuned" if epochs else "")
-    return values, what, rung.cost * (found.images + epochs * _FINE_TUNING_COST * found.training)
+    what = f"{rung.backbone} at {rung.size} px, frozen, under a new head"
+    what += ", then fine-tuned" if finetune != "frozen" else ", then trained with augmentation" if epochs else ""
+    return values, what, rung.cost * found.images * (1 + epochs * epoch_cost)
 
 
 def _stack(found: Survey, data: Data, train: Train, affordable: float) -> tuple[dict[str, Any], str, float]:

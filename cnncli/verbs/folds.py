@@ -50,12 +50,13 @@ def cross_validate(
     if folds < 2:
         raise UserError("--folds must be at least 2.")
     with reporting():
-        is_begun = resume and out is not None and Run(Path(out)).config_file.exists()
+        is_begun = resume and out is not None and Run(Path(out)).parts_file.exists()
         settings = settings_for(Run(Path(out or "")).config_file if is_begun else source, overrides, device)
         if settings.config.train.start_from:
             raise UserError("An earlier run has trained on the folds' test images. Remove train.start_from.")
         name = f"{run_name(source, settings)}-folds"
         parent = Run(Path(out or "")) if is_begun else claim(name, None if out is None else Path(out))
+        parent.parts_file.touch()
         files.write(parent.config_file, loading.to_yaml(settings.config))
         scores = []
         for number in range(1, folds + 1):

@@ -61,7 +61,7 @@ class Robustness:
     curves: dict[str, Curve]
 
 
-def robustness(evaluation: Evaluation, predictor: Predictor) -> Robustness:
+def robustness(evaluation: Evaluation, predictor: Predictor, tta: bool = False) -> Robustness:
     """The evaluation's score under each change, on up to 400 of its images, evenly spread."""
     card, rows = predictor.card, evaluation.counted_rows
     rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), MOST_IMAGES)).astype(int)]
@@ -72,7 +72,7 @@ def robustness(evaluation: Evaluation, predictor: Predictor) -> Robustness:
         for name, change in CHANGES.items():
             for amount in set(change.amounts) - {change.neutral}:
                 changed = as_pixels(change.apply(images, torch.full((len(batch),), float(amount))))
-                found.setdefault((name, amount), []).append(predictor.probabilities(changed))
+                found.setdefault((name, amount), []).append(predictor.probabilities(changed, tta))
 
     def scored(parts: list[np.ndarray]) -> float:
         return score(np.concatenate(parts), evaluation.labels[rows], card.classes).main

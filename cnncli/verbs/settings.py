@@ -49,10 +49,8 @@ def settings_for(
 
 
 def given_with(data: str | os.PathLike[str], overrides: Overrides) -> Settings:
-    """Just the `data` and `train` settings for this data, on a stand-in stack."""
-    given = {
-        k: v for k, v in loading.parse_overrides(overrides).items() if k.partition(".")[0] not in ("model", "augment")
-    }
+    """The settings for this data, on a stand-in stack."""
+    given = {key: value for key, value in loading.parse_overrides(overrides).items() if not key.startswith("model")}
     document = loading.read({"data": {"path": os.fspath(data)}, "model": [{"pretrained": "any"}]}, given)
     document.name = ""
     return Settings.of(document)
@@ -69,7 +67,7 @@ def chosen_for(
     with loading.locating(given.document), reporting(logging.ERROR):  # training repeats the notices
         found = survey(scan(given.config.data))
     has_gpu = device.startswith("cuda") or (device == "auto" and machine.nvidia_gpu() is not None and _sees_cuda())
-    choice = choose(found, given.config.data, given.config.train, has_gpu, scratch)
+    choice = choose(found, given.config, has_gpu, scratch)
     if any(re.fullmatch(r"model|model\.0(\.pretrained(\.name)?)?", key) for key in loading.parse_overrides(overrides)):
         choice = Choice(
             {"data": {}, "model": [{"pretrained": "mobilenet"}]}, f"Found {found}.\nPlan: the model that you set."
@@ -86,7 +84,7 @@ def grown_from(earlier: Run, source: ConfigSource | None, overrides: Overrides) 
     changes = {"train.start_from": os.fspath(earlier), **loading.parse_overrides(overrides)}
     if source is not None and loading.is_config(source):
         return Settings.of(loading.read(source, changes))
-    document = loading.read(earlier.config_file)
+    document = loading.read(earlier.config_file, {"train.precision": "auto"})  # this may be another machine
     if isinstance(source, str | os.PathLike):
         data, new = document.values["data"], os.path.abspath(source)
         for key in ("val", "test", "images"):  # what lay inside the old data lies inside the new

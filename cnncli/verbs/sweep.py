@@ -19,7 +19,7 @@ from cnncli.support.progress import log, reporting
 from cnncli.support.text import command
 from cnncli.training.role import Role
 from cnncli.verbs.settings import settings_for
-from cnncli.verbs.train import Request, carry_out, run_name
+from cnncli.verbs.train import DiskFull, Request, carry_out, run_name
 
 if TYPE_CHECKING:
     import optuna
@@ -120,17 +120,15 @@ def _check(base: Config, search: Search) -> None:
 
 def _open_folder(name: str, out: Path | None, base: Config, search: Search) -> Run:
     text = loading.to_yaml(base.model_copy(update={"sweep": Sweep(search=search)}))
-    is_shared = out is not None and ((out / ".sweep").exists() or not out.exists() or not any(out.iterdir()))
+    is_shared = out is not None and (Run(out).parts_file.exists() or not out.exists() or not any(out.iterdir()))
     folder = Run(out) if out and is_shared else claim(name, out)
     folder.path.mkdir(parents=True, exist_ok=True)
-    (folder.path / ".sweep").touch()
+    folder.parts_file.touch()
     with folder.locked(wait=60):
         if not folder.config_file.exists():
             files.write(folder.config_file, text)
         elif folder.config_file.read_text(encoding="utf-8") != text:
-            raise UserError(
-                f"The sweep in {folder} has other settings. Go on with {folder.config_file}, or use another --out."
-            )
+            raise UserError(f"The sweep in {folder} has other settings. Repeat its command, or use another --out.")
     return folder
 
 
@@ -141,8 +139,8 @@ def _open_study(folder: Run, url: str | None) -> "optuna.Study":
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     file = str(folder.path / "trials.log")
     storage = url or JournalStorage(journal.JournalFileBackend(file, journal.JournalFileOpenLock(file)))
-    # Steps are percentages of a trial, so that trials of any length compare.
-    pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=30)
+    # Steps are twentieths of a trial, so that trials of any length compare.
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=6)
     with folder.locked(wait=60):  # two workers must not both create a database's tables
         return optuna.create_study(
             storage=storage,
@@ -173,18 +171,23 @@ def _run_trial(study: "optuna.Study", folder: Run, base: Config, search: Search,
     from cnncli.runs.board import write_hyperparameters
 
     trial = study.ask()
+    run = Run(folder.path / f"trial-{trial.number}")
     # Seeded for each trial, so that workers and restarts do not repeat each other's draws.
     study.sampler = optuna.samplers.TPESampler(seed=(base.train.seed + trial.number) % 2**32, n_startup_trials=6)
-    values = {key: _suggest(trial, key, space) for key, space in search.items()} if trial.number else {}
+    # The config as given comes first. If that trial was cut off, it comes again once a few others have ended.
+    ended = _ended(study)
+    is_baseline = not trial.number or (len(ended) > 2 and all(other.settings for other in ended))
+    values = {} if is_baseline else {key: _suggest(trial, key, space) for key, space in search.items()}
     trial.set_user_attr("settings", values)
-    run, scores = Run(folder.path / f"trial-{trial.number}"), []
+    scores: list[float] = []
+    steps: set[int] = set()
 
-    def report(line: dict[str, Any]) -> None:
+    def report(line: dict[str, Any], fraction: float) -> None:
         scores.append(line.get("val_map", line.get("val_balanced_accuracy", 0.0)))
-        epochs = loading.load_config(run.config_file).train.epochs or 1
-        if (percent := 100 * line["epoch"] // epochs) > 100 * (line["epoch"] - 1) // epochs:
-            trial.report(scores[-1], percent)
-        if percent < 100 and trial.should_prune():
+        if (step := round(20 * fraction)) not in steps:
+            steps.add(step)
+            trial.report(scores[-1], step)
+        if fraction < 1 and trial.should_prune():
             raise optuna.TrialPruned
 
     described = " ".join(f"{key}={value}" for key, value in values.items()) or "the config as given"
@@ -199,6 +202,8 @@ def _run_trial(study: "optuna.Study", folder: Run, base: Config, search: Search,
     except optuna.TrialPruned:
         study.tell(trial, state=optuna.trial.TrialState.PRUNED)
         score, outcome = scores[-1], f"pruned at {scores[-1]:.1%}"
+    except DiskFull:
+        raise
     except CnnError as error:
         trial.set_user_attr("error", str(error))
         study.tell(trial, state=optuna.trial.TrialState.FAIL)

@@ -36,6 +36,10 @@ class Interrupted(KeyboardInterrupt):
         self.run = run
 
 
+class DiskFull(CnnError):
+    pass
+
+
 @dataclass(frozen=True)
 class Request:
     source: ConfigSource | None
@@ -107,7 +111,9 @@ def _settle(request: Request, resume: Path | None) -> Settings:
     if request.resume and request.out and request.out != request.resume:
         raise UserError("--resume goes on in the run's own folder, so it takes no other --out.")
     if resume and Run(resume).config_file.exists():
-        return resumed(Run(resume), request.source, request.overrides)
+        Run(resume).require_single()
+        origin = {"train.start_from": os.fspath(request.start_from)} if request.start_from else {}
+        return resumed(Run(resume), request.source, origin | loading.parse_overrides(request.overrides))
     if request.start_from:
         return grown_from(Run(request.start_from), request.source, request.overrides)
     if request.source is None:
@@ -185,8 +191,8 @@ def _is_complete(run: Run, settings: Settings) -> bool:
         if not run.checkpoint_file.exists():
             raise UserError(f"{run} has no checkpoint any more. Start from its model with `cnn train --from {run}`.")
         return False
-    if (before.train, before.augment) != (now.train, now.augment):
-        raise UserError(f"{run} has finished, so other settings take effect only with more train.epochs.")
+    if before != now:
+        raise UserError(f"{run} has finished. Other settings need more train.epochs, and other data needs --from.")
     log.info(f"{run} has finished already. To extend it, add --set train.epochs=N.")
     return True
 
@@ -199,10 +205,19 @@ def _train(run: Run, settings: Settings, manifest: "Manifest", team: "Team", sta
             train_run(run, settings.config, manifest, team, started, role)
     except KeyboardInterrupt:
         raise Interrupted(run) from None
+    except RuntimeError as error:
+        from cnncli.model.device import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        raise CnnError(
+            "The GPU ran out of memory. Raise train.accumulate, lower train.batch_size or data.size, "
+            "use a smaller model, or train with --device cpu."
+        ) from error
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)):
             raise
-        raise CnnError(
+        raise DiskFull(
             f"The disk is full ({error.strerror}): {error.filename or run} could not be written. What was saved before "
             f"is intact. Free some space (`cnn cache --clear` may help), then go on with:\n  {run.resume_command}"
         ) from error
