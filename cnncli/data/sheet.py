@@ -71,11 +71,9 @@ def _find_header(rows: list[Row], column: int, finder: Finder) -> tuple[list[str
     start = next(number for number, (_, cells) in enumerate(rows) if finder.find(_cell(cells, column)))
     body = {pair for _, cells in rows[start : start + _SAMPLE_ROWS] for pair in enumerate(cells) if pair[1]}
     # Rows whose images are missing may come first. They look like those below, and a header does not.
-    while (
-        start
-        and _cell(rows[start - 1][1], column)
-        and (has_image_suffix(_cell(above := rows[start - 1][1], column)) or body & set(enumerate(above)))
-    ):
+    for _, above in reversed(rows[:start]):
+        if not has_image_suffix(_cell(above, column)) and body.isdisjoint(enumerate(above)):
+            break
         start -= 1
     titled = [cells for _, cells in rows[:start] if any(cells[:column] + cells[column + 1 :]) and len(cells) > column]
     if not titled:
@@ -123,7 +121,7 @@ def _fitted(path: Path, row: Row, header: list[str]) -> Row:
 def _image_column(sheet: Sheet, counts: list[int], chosen: str | None) -> int:
     if chosen:
         return sheet.column(chosen, "image_column")
-    likely = [index for index, count in enumerate(counts[: len(sheet.header)]) if count >= max(counts) / 2]
+    likely = [index for index, count in enumerate(counts[: len(sheet.header)]) if count > max(counts) / 2]
     if len(likely) > 1:  # a column of row numbers also matches 1.jpg, 2.jpg and so on
         likely = (
             [index for index in likely if any(has_image_suffix(cells[index]) for _, cells in sheet.rows[:20])]

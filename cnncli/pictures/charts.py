@@ -42,7 +42,9 @@ def curve(history: Sequence[Mapping], measure: str) -> bytes:
 @styled
 def calibration(bins: Sequence[Bin]) -> bytes:
     figure = _small_figure()
-    axes = figure.add_subplot(xlabel="stated confidence", ylabel="share that was right", xlim=(0, 1.04), ylim=(0, 1.04))
+    axes = figure.add_subplot(
+        xlabel="stated confidence", ylabel="share that was right", xlim=(-0.05, 1.05), ylim=(-0.05, 1.05)
+    )
     axes.plot([0, 1], [0, 1], color="0.7", linestyle="--", marker="")
     total = sum(b.count for b in bins)
     axes.scatter([b.confidence for b in bins], [b.accuracy for b in bins], [12 + 250 * b.count / total for b in bins])

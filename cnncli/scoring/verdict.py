@@ -14,7 +14,11 @@ class Verdict:
 
 def judge(history: Sequence[Mapping], scores: Scores, has_backbone: bool) -> list[Verdict]:
     epochs = [line for line in history if line["val_loss"] is not None]
-    stronger = "`train.finetune: full` or a larger `data.size`" if has_backbone else "a `pretrained` first layer"
+    stronger = (
+        "`train.finetune: full` or a larger `data.size`"
+        if has_backbone
+        else "more filters or layers under `model`, or a `pretrained` first layer"
+    )
     verdicts = []
     if scores.interval[0] <= scores.baseline and (scores.map or 0) < 0.9:
         verdicts.append(
@@ -28,6 +32,7 @@ def judge(history: Sequence[Mapping], scores: Scores, has_backbone: bool) -> lis
     last, losses = epochs[-1], [line["val_loss"] for line in epochs]
     gap = last["train_accuracy"] - last["val_accuracy"]
     rebounded = last["val_loss"] > 1.15 * min(losses) + 0.02 and last["train_loss"] < last["val_loss"]
+    is_improving = losses[-1] <= 1.02 * min(losses) and losses[-1] < 0.97 * losses[max(0, int(0.7 * len(losses)) - 1)]
     if gap > 0.08 or (rebounded and gap > 0.02):
         verdicts.append(
             Verdict(
@@ -36,19 +41,11 @@ def judge(history: Sequence[Mapping], scores: Scores, has_backbone: bool) -> lis
                 "Add images, keys under `augment`, a `dropout` layer, or more `train.weight_decay`.",
             )
         )
-    elif (
-        len(losses) > 1
-        and losses[-1] == min(losses) < 0.97 * losses[max(0, int(0.7 * len(losses)) - 1)]
-        and (last["val_accuracy"] < 0.99)
-    ):
+    elif is_improving and last["val_accuracy"] < 0.99:
         verdicts.append(Verdict("It was still improving when it ended.", "Raise `train.epochs`."))
-    elif last["train_accuracy"] < 0.9 and last["val_accuracy"] < 0.9:
-        verdicts.append(
-            Verdict(
-                f"It underfitted: only {last['train_accuracy']:.0%} right even on training images.",
-                f"Try more filters or layers under `model`, another `train.lr`, or {stronger}.",
-            )
-        )
+    elif max(last["train_accuracy"], last["val_accuracy"], scores.map or 0) < 0.9:
+        finding = f"It underfitted: only {last['train_accuracy']:.0%} right even on training images."
+        verdicts.append(Verdict(finding, f"Try {stronger}."))
     if scores.map is None and scores.accuracy - scores.balanced_accuracy > 0.1:
         verdicts.append(Verdict("Rare classes do much worse than common ones.", "Set `train.balance: weights`."))
     return verdicts or [Verdict("It neither overfitted nor underfitted.", "No setting needs to change.")]

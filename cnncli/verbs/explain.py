@@ -92,9 +92,9 @@ def _way_through(network: nn.Sequential, steps: Sequence[Step], pixels: np.ndarr
         strips.append(Strip(title, list(tiles.permute(0, 2, 3, 1).numpy()), side=64))
     for name, maps in stages:
         shown = maps[0, :_SHOWN_MAPS]
-        # Red is positive, blue negative and white zero, so one sees what an activation removes.
         shades = 0.5 + 0.5 * shown / shown.abs().amax((1, 2), keepdim=True).clamp(min=1e-12)
         title = f"{name}: {maps.shape[1]} maps of {maps.shape[2]}×{maps.shape[3]}"
+        title += " (red is positive, blue negative)" if maps is stages[0][1] else ""
         strips.append(Strip(title, list(coloured(shades.numpy(), "RdBu_r")), side=64))
     return strips
 
