@@ -1,30 +1,38 @@
-# CIFAR-10, downloaded on first use: a small residual network that a laptop trains in minutes.
+# CIFAR-10, downloaded on first use. The recipe follows Keller Jordan's airbench, the speed record on this data.
 data:
   path: cifar10
   size: 32
-  val: 0.04
+  val: 0.02
 
 augment:
   flip: horizontal
-  shift: 0.08
+  shift: 0.07                 # about 2 pixels
   fill: reflect
 
 model:
-  - conv: {filters: 32, padding: same, batchnorm: true}
-  - pool: max
-  - conv: {filters: 64, padding: same, batchnorm: true}
-  - pool: max
-  - residual:                 # adds its input to what these layers make of it
-      - conv: {filters: 64, padding: same, batchnorm: true}
-  - conv: {filters: 128, padding: same, batchnorm: true}
-  - pool: max
-  - residual:
-      - conv: {filters: 128, padding: same, batchnorm: true}
-  - global_pool: avg
+  - whiten: {kernel: 2, activation: gelu}
+  - conv: {filters: 64, padding: same}
+  - pool: max                 # before the norm, which then has a quarter of the work
+  - batchnorm
+  - activation: gelu
+  - conv: {filters: 64, padding: same, batchnorm: true, activation: gelu}
+  - repeat:                   # these layers twice, each time with weights of their own
+      times: 2
+      layers:
+        - conv: {filters: 256, padding: same}
+        - pool: max
+        - batchnorm
+        - activation: gelu
+        - conv: {filters: 256, padding: same, batchnorm: true, activation: gelu}
+  - global_pool: max
   - output: softmax
 
 train:
-  epochs: 5
-  batch_size: 256
+  epochs: 10
+  batch_size: 500
   optimizer: muon
-  label_smoothing: 0.1
+  fixed_norm: true
+  init: identity
+  momentum: 0.6
+  warmup: 0.02
+  label_smoothing: 0.2

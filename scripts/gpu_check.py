@@ -42,6 +42,7 @@ def compare(work: Path, device: str) -> None:
     variants = {"auto": {}, "fp32": {"precision": "fp32", "optimizer": "muon", "ema": 0.9, "accumulate": 2}}
     if device.startswith("cuda"):
         variants["fp16"] = {"precision": "fp16", "optimizer": "sgd", "clip": 1, "balance": "weights"}
+        variants["compiled"] = {"compile": "always"}
     for name, settings in variants.items():
         accuracy = train(name, **settings).result["test"]["accuracy"]
         expect(f"train, {name}: {accuracy:.1%}, and {reference:.1%} on the CPU", accuracy > reference - 0.03)

@@ -60,7 +60,9 @@ def stage(run: Path) -> str:
 def main(kills: int, seed: int) -> int:
     context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     if os.name != "nt":
-        context.set_forkserver_preload(["cnncli.training.session", "cnncli.verbs.train", "torch._dynamo"])
+        context.set_forkserver_preload(
+            ["cnncli.training.session", "cnncli.training.finish", "cnncli.verbs.train", "torch._dynamo"]
+        )
     rng, stages, failures = random.Random(seed), Counter(), 0
 
     def run(name: str, optimizer: str, kill_after: float | None = None) -> float:

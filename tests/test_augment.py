@@ -60,9 +60,16 @@ def test_stretch_changes_the_aspect_and_keeps_the_area():
 
 
 def test_shift_is_a_share_of_each_side():
-    centre, _, _ = moved_dots(shift=0.1)
+    centre, _, _ = moved_dots(shift=0.1, rotate=1)
     assert_spans(centre[:, 0] / WIDTH, -0.1, 0.1)
     assert_spans(centre[:, 1] / HEIGHT, -0.1, 0.1)
+
+
+def test_a_shift_alone_moves_by_whole_pixels_even_when_it_is_less_than_one():
+    centre, _, _ = moved_dots(shift=0.125)
+    np.testing.assert_allclose(centre, centre.round(), atol=1e-3)
+    np.testing.assert_allclose(abs(centre).max(0), [12, 6], atol=1e-3)
+    assert abs(moved_dots(shift=0.4 / WIDTH)[0][:, 0]).mean() == pytest.approx(0.2, abs=0.08)
 
 
 @pytest.mark.parametrize("other", [{}, {"zoom": 0.01}])

@@ -33,6 +33,7 @@ FLAT = "model:\n  - flatten\n"
         ("model:\n  - conv: 0\n  - flatten\n", 2, "greater than or equal to 1"),
         ("model:\n  - conv:\n    filters: 8\n  - flatten\n", 3, "Indent it further"),
         ("data: {size: 4}\nmodel:\n  - conv: 8\n  - pool\n  - pool\n  - flatten\n", 5, "shrinks to nothing"),
+        ("model:\n  - pool: 2\n  - flatten\n", 2, "pool: {size: 2}"),
         (FLAT + "  - conv: 8\n", 3, "before flatten"),
         ("model:\n  - conv: 8\n  - dense: 8\n", 3, "Add `flatten`"),
         (FLAT + "  - activation: softmax\n  - dense: 5\n", 3, "output: softmax"),

@@ -38,6 +38,13 @@ def test_clutter_is_neither_image_nor_class():
     assert counts("d") == {("train", "cat"): 3, ("train", "dog"): 2}
 
 
+def test_a_repositorys_docs_are_no_class_beside_its_one_folder_of_classes():
+    folders("d/PetImages", count=2)
+    save(picture(0, 0), "d/docs/figure.png")
+    assert counts("d") == {("train", "cat"): 2, ("train", "dog"): 2}
+    assert len(counts(folders("e", ("docs", "photos"), 2))) == 2
+
+
 def test_training_in_the_current_folder_never_takes_runs_for_a_class():
     folders(".", count=2)
     save(picture(0, 0), "runs/preview.png")
@@ -245,6 +252,13 @@ def test_an_ambiguous_table_names_the_cause_and_the_key_that_settles_it(table, t
         table(text)
     if cure:
         table(text, **cure)
+
+
+def test_grades_with_a_decimal_comma_are_not_taken_for_lists(table):
+    text = "file;label\n1.jpg;1\n2.jpg;1,5\n3.jpg;2"
+    with pytest.raises(UserError, match="one label or several"):
+        table(text)
+    assert [sample.labels for sample in table(text, task="single").samples] == [("1",), ("1,5",), ("2",)]
 
 
 def test_split_and_group_columns(table):

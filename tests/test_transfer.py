@@ -1,4 +1,5 @@
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import jsonschema
@@ -18,6 +19,7 @@ from cnncli.config.loading import load_config
 from cnncli.model import backbones, features
 from cnncli.model.builder import assemble, plan
 from cnncli.model.exporting import export
+from cnncli.model.folding import FoldedNorms
 from cnncli.model.objective import Objective
 from cnncli.runtime.card import Card
 from cnncli.runtime.pixels import Preprocessing
@@ -228,3 +230,38 @@ def test_every_named_backbone_exports(name):
     model = assemble(plan(config.model, config.input_shape, 3, False))
     pixels = np.random.default_rng(0).integers(0, 256, (2, 84, 84, 3), np.uint8)
     assert export(model, Card(list("abc"), False, [], Preprocessing(84, 84)), pixels, {})[1] < 1e-3
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_large_100", "tf_efficientnet_b0", "densenet121"])
+def test_folded_norms_give_the_same_outputs_and_gradients(name):
+    torch.manual_seed(0)
+    net, images = timm.create_model(name, num_classes=0).double(), torch.randn(4, 3, 64, 64).double()
+    for norm in (module for module in net.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            tensor.data.uniform_(0.5, 1)
+    folded, results = FoldedNorms(net, images[:1]), []
+    for context in (nullcontext(), folded):
+        with context:
+            output = net(images)
+        results.append((output, torch.autograd.grad(output.square().sum(), list(net.parameters()))))
+    assert "NativeBatchNormBackward" not in str(first_norms_step(net, images, folded))
+    torch.testing.assert_close(*results)
+
+
+def first_norms_step(net, images, context):
+    norm, caught = next(module for module in net.modules() if isinstance(module, torch.nn.BatchNorm2d)), []
+    with context, norm.register_forward_hook(lambda _, inputs, output: caught.append(output.grad_fn)):
+        net(images)
+    return caught[0], caught[0].next_functions
+
+
+def test_norms_are_not_folded_where_something_else_reads_the_maps_before_them():
+    class Forked(torch.nn.Sequential):
+        def forward(self, images):
+            return self[1](maps := self[0](images)) + maps
+
+    net, images = Forked(torch.nn.Conv2d(3, 4, 1, bias=False), torch.nn.BatchNorm2d(4)), torch.randn(1, 3, 8, 8)
+    net[1].bias.data += 1
+    with FoldedNorms(net, images):
+        found = net(images)
+    torch.testing.assert_close(found, net(images))

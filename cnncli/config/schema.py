@@ -86,7 +86,7 @@ class Augment(Options):
     """Random changes to the training images. What is not named is off, and each image gets its own draw."""
 
     flip: Literal["none", "horizontal", "vertical", "both"] = "none"
-    """Mirror half of the images."""
+    """Mirror half of the images. Each image takes its flips in turn, from one epoch to the next."""
     rotate: float = Field(default=0, ge=0, le=180)
     """Degrees, either way."""
     shear: float = Field(default=0, ge=0, le=60)
@@ -96,7 +96,7 @@ class Augment(Options):
     stretch: Share = 0
     """0.1 changes the ratio of width to height by 0.9 to 1.1, and keeps the area."""
     shift: Strength = 0
-    """The share of each side, either way."""
+    """The share of each side, either way. Without rotate, shear, zoom or stretch it moves by whole pixels."""
     fill: Literal["edge", "reflect", "black"] = "edge"
     """What appears where the picture has moved away."""
     brightness: Strength = 0
@@ -118,7 +118,11 @@ class Augment(Options):
 
     @property
     def warps(self) -> bool:
-        return any((self.rotate, self.shear, self.zoom, self.stretch, self.shift))
+        return self.resamples or self.shift > 0
+
+    @property
+    def resamples(self) -> bool:
+        return any((self.rotate, self.shear, self.zoom, self.stretch))
 
     @property
     def is_on(self) -> bool:
@@ -150,6 +154,10 @@ class Train(Options):
     """For sgd and muon (Nesterov), 0.9 by default; for adam and adamw the first beta."""
     weight_decay: Annotated[float, Field(ge=0, le=100)] | None = None
     """On weight matrices only. By default 0.01; 0.0005 for sgd; 0 for adam."""
+    fixed_norm: bool = False
+    """With muon, hold the hidden filters at unit length in place of decaying them. It suits short runs with norms."""
+    init: Literal["random", "identity"] = "random"
+    """identity starts each convolution outside a residual by passing its input on, which speeds up short runs."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls to zero after the warm-up."""
     warmup: Share = 0.1
@@ -172,6 +180,8 @@ class Train(Options):
     """An earlier run whose weights, split and class order this one starts from. `--from` sets it."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto takes 16 bits only where the hardware is faster with them."""
+    compile: Literal["auto", "always", "never"] = "auto"
+    """Use torch.compile. auto does so on one CUDA device, when over five minutes of steps are left to repay it."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the split, the first weights, the order of images and the augmentation."""
 
@@ -256,6 +266,10 @@ class Config(Options):
         train = self.train
         if train.finetune and not self.backbone:
             raise Mistake("needs a `pretrained` first layer.", "train", "finetune")
+        if train.fixed_norm and (train.optimizer != "muon" or self.backbone):
+            raise Mistake("needs `optimizer: muon`, and a stack without a backbone.", "train", "fixed_norm")
+        if train.init == "identity" and not any(isinstance(layer, kinds.Conv | kinds.Repeat) for layer in self.model):
+            raise Mistake("has no effect without a `conv` outside any residual.", "train", "init")
         if train.epochs == 0 and not (self.backbone and train.finetune in (None, "frozen")):
             raise Mistake("must be at least 1, unless a backbone stays frozen.", "train", "epochs")
         if train.epochs == 0 and (unused := ["augment"] if self.augment.is_on else train.step_settings):

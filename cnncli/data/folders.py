@@ -21,6 +21,7 @@ EXPECTED_LAYOUT = """Expected one folder for each class, with or without split f
 or labels in file names (cat.0.jpg), or a CSV table of file names and labels."""
 
 _WRAPPERS = {"images", "imgs", "data", "all", "unknown", "unlabeled", "unlabelled"}
+_PAPERWORK = re.compile(r"docs?|assets|figures|notebooks|examples", re.I)
 _UNLABELLED = re.compile(r"pred|unlabel|sample|infer", re.I)
 _IMAGE_STORE = re.compile(r"(.*[\W_])?(images?|imgs?|part|batch)[\W_]*\d*", re.I)
 _LABELLED_NAME = re.compile(r"([^\W\d_].*?)[._\- ]+\(?\d+\)?( ?\(\d+\)|[ -]+copy( \d+)?)?\.\w+", re.I)
@@ -32,7 +33,7 @@ def read_folders(tree: Folder, known: Collection[str] = ()) -> list[Sample]:
 
     `known` names a model's classes, which tells a lone class folder from a wrapper.
     """
-    tree = _unwrap(tree, known)
+    tree = _unwrap(_without_paperwork(tree, known), known)
     splits = _split_folders(tree, known)
     if not splits:
         return _labelled(tree, "train", known)
@@ -57,6 +58,15 @@ def read_folders(tree: Folder, known: Collection[str] = ()) -> list[Sample]:
 def are_mere_stores(samples: list[Sample]) -> bool:
     """Whether the folders, as `images_part_1` and `images_part_2`, only hold the images and say nothing of them."""
     return all(_IMAGE_STORE.fullmatch(labels[0]) for labels in {sample.labels for sample in samples})
+
+
+def _without_paperwork(tree: Folder, known: Collection[str]) -> Folder:
+    """A repository's `docs/` beside its one folder of classes is no class itself."""
+    data = [child for child in tree.children if not _PAPERWORK.fullmatch(child.name) or child.name in known]
+    if len(data) != 1 or len(tree.children) == 1 or len(data[0].children) < 2 or data[0].images:
+        return tree
+    log.warning(f"Left out, as not data: {listed(child.name for child in tree.children if child is not data[0])}.")
+    return replace(tree, children=data)
 
 
 def _unwrap(folder: Folder, known: Collection[str], keep_lone_class: bool = False) -> Folder:

@@ -96,7 +96,8 @@ def _refuse_doubtful_lists(sheet: Sheet, cells: dict[str, Labels]) -> None:
     lists = {cell: row for cell, row in cells.items() if len(row) > 1}
     parts, alone = {part for row in lists.values() for part in row}, {row[0] for row in cells.values() if len(row) == 1}
     only_commas = all(not re.search(r"""[;|'"\[]""", cell) for cell in lists)
-    if only_commas and len(lists) < len(parts) and not parts & alone:
+    are_decimals = lists and all(re.fullmatch(r"\d+,[05]", cell) for cell in lists)  # grades, as in 1,5
+    if are_decimals or (only_commas and len(lists) < len(parts) and not parts & alone):
         raise UserError(f"{sheet.path}: is {min(lists)!r} one label or several? Set data.task to single or multi.")
     if not lists and len({word for label in alone for word in label.split()}) < len(alone):
         raise UserError(

@@ -10,7 +10,9 @@ SIDE = 32
 
 _ORDERINGS, _WINDOW = 24, 3
 _MOST_BITS_APART = 10
-_MOST_DIFFERENCE = 0.1  # between two thumbnails, as a share of their contrast
+# Between two thumbnails, as shares of their contrast. Compression keeps brightness far better than colour.
+_MOST_IN_BRIGHTNESS, _MOST_IN_COLOUR, _MOST_AT_ONE_PIXEL = 0.12, 0.25, 0.5
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _CHUNK = 4096
 
 
@@ -52,8 +54,11 @@ def _packed(bits: np.ndarray) -> np.ndarray:
 
 def _are_alike(images: Images, pairs: np.ndarray) -> np.ndarray:
     first, second = (images.take(side).astype(np.float32) for side in pairs.T)
-    contrast = np.sqrt(np.minimum(*(side.var(axis=(1, 2)).mean(axis=1) for side in (first, second))))
-    difference = (first - second) ** 2
-    is_close = np.sqrt(difference.mean(axis=(1, 2, 3))) <= _MOST_DIFFERENCE * contrast
-    # Compression spreads its error, whereas two shots of one scene or two garments differ sharply somewhere.
-    return is_close & (np.sqrt(difference.mean(axis=3).max(axis=(1, 2))) <= 6 * _MOST_DIFFERENCE * contrast)
+    contrast = np.minimum((first @ _LUMA).std(axis=(1, 2)), (second @ _LUMA).std(axis=(1, 2)))
+    colour, brightness = (first - second) ** 2, ((first - second) @ _LUMA) ** 2
+    return (
+        (np.sqrt(brightness.mean(axis=(1, 2))) <= _MOST_IN_BRIGHTNESS * contrast)
+        & (np.sqrt(colour.mean(axis=(1, 2, 3))) <= _MOST_IN_COLOUR * contrast)
+        # Compression spreads its error, whereas two shots of one scene or two garments differ sharply somewhere.
+        & (np.sqrt(brightness.max(axis=(1, 2))) <= _MOST_AT_ONE_PIXEL * contrast)
+    )

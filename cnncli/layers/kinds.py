@@ -1,12 +1,17 @@
 """Every layer that a stack can name. Torch is imported only when modules are asked for."""
 
 from math import prod
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from cnncli.layers.base import ActivationName, AnyLayer, Layer, Modules, Shape, Window
 from cnncli.layers.options import Mistake, Size, expecting, pair
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_MOST_WHITENED = 768
 
 Width = Annotated[int, Field(ge=1, le=1_000_000)]
 Margin = Annotated[int, Field(ge=0, le=1024)]
@@ -84,6 +89,11 @@ class Convolution(Weighted):
     def filters_and_groups(self, channels: int) -> tuple[int, int]:
         raise NotImplementedError
 
+    def module_type(self) -> type["nn.Conv2d"]:
+        from torch import nn
+
+        return nn.Conv2d
+
     def window(self, given: Shape) -> Window:
         height, width = ((k - 1) * d + 1 for k, d in zip(pair(self.kernel), pair(self.dilation), strict=True))
         return (height, width), pair(self.stride)
@@ -128,7 +138,7 @@ class Convolution(Weighted):
             sides = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
             modules["_pad"], rows, columns = pads[self.padding_mode](sides), 0, 0
         filters, groups = self.filters_and_groups(given[0])
-        modules[""] = nn.Conv2d(
+        modules[""] = self.module_type()(
             given[0],
             filters,
             self.kernel,
@@ -173,6 +183,31 @@ class Depthwise(Convolution):
         return channels * self.multiplier, channels
 
 
+class Whiten(Convolution):
+    """A first convolution that is not learned: its filters are fitted so that their outputs are uncorrelated.
+
+    There is one for each value in a patch, and its negative, so that an activation loses nothing.
+    """
+
+    key, main = "whiten", "kernel"
+
+    kernel: Size = 2
+    """The patch's side, or [height, width]."""
+
+    def filters_and_groups(self, channels: int) -> tuple[int, int]:
+        if (values := channels * prod(pair(self.kernel))) > _MOST_WHITENED:
+            raise Mistake(f"a patch holds {values:,} values, and the limit is {_MOST_WHITENED:,}. Lower the kernel.")
+        return 2 * values, 1
+
+    def parameters(self, given: Shape) -> int:
+        return self._offsets(self.shape(given)[0]) if self.batchnorm else 0
+
+    def module_type(self) -> type["nn.Conv2d"]:
+        from cnncli.layers.modules import Whitening
+
+        return Whitening
+
+
 class Pool(Layer):
     """Shrinks each map by keeping one value for each window."""
 
@@ -184,6 +219,13 @@ class Pool(Layer):
     """The window's side, or [height, width]."""
     stride: Size | None = None
     """Pixels from one window to the next; by default its size."""
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_no_size(cls, written: object) -> object:
+        if str(written).isdecimal():
+            raise Mistake(f"a bare value is max, avg or sum. For the window, write `pool: {{size: {written}}}`.")
+        return written
 
     def window(self, given: Shape) -> Window:
         return pair(self.size), pair(self.stride or self.size)

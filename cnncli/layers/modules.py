@@ -1,7 +1,11 @@
 """The few modules that torch.nn lacks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+_NOISE_VARIANCE = 5e-4  # whitening does not raise weaker patterns to full strength
 
 
 class Normalize(nn.Module):
@@ -17,6 +21,23 @@ class Normalize(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
+
+
+class Whitening(nn.Conv2d):
+    """A convolution whose filters are set by `fit`, and never by a gradient."""
+
+    def __init__(self, *sizes: Any, **options: Any) -> None:
+        super().__init__(*sizes, **options | {"bias": False})  # type: ignore[arg-type]
+        filters = self.weight.detach()
+        del self.weight
+        self.register_buffer("weight", filters)
+
+    def fit(self, images: Tensor) -> None:
+        spaced = nn.functional.unfold(images, self.kernel_size, self.dilation, self.padding, stride=self.kernel_size)  # type: ignore[arg-type]
+        patches = spaced.transpose(1, 2).flatten(0, 1).double()
+        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+        filters = (directions / (variances + _NOISE_VARIANCE).sqrt()).T
+        self.weight.copy_(torch.cat([filters, -filters]).view(self.weight.shape))
 
 
 class SumPool(nn.Module):

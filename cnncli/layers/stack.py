@@ -132,6 +132,8 @@ class _Planner:
             following = [*placed[index + 1 :], *after]
             try:
                 _check_place(layer, given)
+                if isinstance(layer, kinds.Whiten) and location != ("model", 0):
+                    raise Mistake("`whiten` is fitted to the images, so it must be the first layer.")
                 if isinstance(layer, kinds.Weighted) and _is_replaced(layer, following):
                     layer = layer.model_copy(update={"activation": "linear"})
                 self.names[layer.key] += 1

@@ -6,14 +6,19 @@ from torch import Tensor
 
 from cnncli.config.schema import Augment
 from cnncli.model import transforms
+from cnncli.model.device import sent
 from cnncli.model.transforms import each, matrices
 
 
 class Draws:
     """Random amounts for each image of a batch, or for the share of them that this process holds."""
 
-    def __init__(self, rng: np.random.Generator, count: int, share: slice = slice(None)) -> None:
+    def __init__(
+        self, rng: np.random.Generator, count: int, share: slice = slice(None), turns: np.ndarray | None = None
+    ) -> None:
+        """`turns` holds a number for each image, which rises by one in each epoch. By default they are random."""
         self.rng, self.count, self.share = rng, count, share
+        self.turns = torch.from_numpy((rng.integers(4, size=count) if turns is None else turns)[share])
 
     def uniform(self, low: float, high: float) -> Tensor:
         return torch.from_numpy(self.rng.uniform(low, high, self.count)[self.share]).float()
@@ -49,8 +54,9 @@ def augment(images: Tensor, targets: Tensor, options: Augment, draws: Draws) -> 
 
 
 def _move(images: Tensor, options: Augment, draws: Draws) -> Tensor:
-    mirror_x = draws.chance(0.5 if options.flip in ("horizontal", "both") else 0)
-    mirror_y = draws.chance(0.5 if options.flip in ("vertical", "both") else 0)
+    # Flips take turns, so that every view of an image comes before any comes again.
+    mirror_x = (draws.turns % 2 == 1) & (options.flip in ("horizontal", "both"))
+    mirror_y = (draws.turns // (2 if options.flip == "both" else 1) % 2 == 1) & (options.flip in ("vertical", "both"))
     if not options.warps:
         for mirrored, axis in ((mirror_x, 3), (mirror_y, 2)):
             if mirrored.any():
@@ -61,6 +67,9 @@ def _move(images: Tensor, options: Augment, draws: Draws) -> Tensor:
     shear = matrices(1, draws.around(0, options.shear).deg2rad().tan(), 0, 1)
     matrix = transforms.rotation(draws.around(0, options.rotate)) @ shear @ scale
     shift = torch.stack([draws.around(0, options.shift), draws.around(0, options.shift)], 1)
+    if not options.resamples:  # whole pixels keep the picture sharp; rounding at random keeps the mean distance
+        sides = torch.tensor([images.shape[3], images.shape[2]])
+        shift = (shift * sides + torch.stack([draws.uniform(0, 1), draws.uniform(0, 1)], 1)).floor() / sides
     return transforms.warp(images, matrix, shift, options.fill)
 
 
@@ -79,7 +88,7 @@ def _rectangles(images: Tensor, area: Tensor, aspect: Tensor, draws: Draws) -> T
     def band(pixels: int, share: Tensor) -> Tensor:
         start = draws.uniform(0, 1) * (1 - share.clamp(max=1))
         centres = (torch.arange(pixels) + 0.5) / pixels
-        return ((centres >= start[:, None]) & (centres < (start + share)[:, None])).to(images.device)
+        return sent((centres >= start[:, None]) & (centres < (start + share)[:, None]), images.device)
 
     rows, columns = band(images.shape[2], (area / aspect).sqrt()), band(images.shape[3], (area * aspect).sqrt())
     return rows[:, None, :, None] & columns[:, None, None, :]

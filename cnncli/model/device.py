@@ -94,12 +94,31 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
 
 
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on a device. An ordinary copy to CUDA would wait for all the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def resident_copy(pixels: np.ndarray, device: torch.device) -> Tensor | None:
+    """All the pixels in a GPU's own memory, if they leave most of it free."""
+    if not _has_own_memory(device) or pixels.nbytes > free_memory(device) / 4:
+        return None
+    copy = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
+    for start in range(0, len(pixels), 1024):
+        copy[start : start + 1024] = torch.tensor(pixels[start : start + 1024])
+    return copy
+
+
+def _has_own_memory(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def as_images(pixels: np.ndarray | Tensor, device: torch.device | None = None) -> Tensor:
     """uint8 (batch, height, width, channels) as a network takes it: (batch, channels, height, width) in 0..1."""
     if isinstance(pixels, np.ndarray):
         pixels = torch.from_numpy(pixels if pixels.flags.writeable else pixels.copy())
     if device is not None:
-        pixels = pixels.to(device, non_blocking=device.type == "cuda")
+        pixels = sent(pixels, device)
     return pixels.float().permute(0, 3, 1, 2) / 255
 
 

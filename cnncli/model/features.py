@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from cnncli.data.cache import Shelf
 from cnncli.data.images import Images
-from cnncli.model.exporting import fastest_runner
 from cnncli.model.inference import FromPixels, batch_size, to_device
 from cnncli.model.store import checksum
 from cnncli.runtime.parallel import batched, map_ahead
@@ -71,6 +70,8 @@ class Extractor:
         if self._run is None:
             to_device(self.trunk, self.device)
             if self.device.type == "cpu" and len(rows) >= _WORTH_EXPORTING:
+                from cnncli.model.exporting import fastest_runner
+
                 self._run = fastest_runner(self.trunk, self.images.take(rows[:2]))
             else:
                 self._run = FromPixels(self.trunk).run

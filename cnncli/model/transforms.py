@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cnncli.model.device import sent
+
 _LUMA = (0.299, 0.587, 0.114)
 _FILLS = {"edge": "border", "reflect": "reflection", "black": "zeros"}
 
@@ -18,7 +20,7 @@ def warp(images: Tensor, matrix: Tensor, shift: Tensor, fill: str) -> Tensor:
     count, _, height, width = images.shape
     half = torch.tensor([width / 2, height / 2])
     inverse = torch.linalg.inv(matrix) * half / half[:, None]  # in the sampler's units, where a side is 2
-    theta = torch.cat([inverse, -inverse @ (2 * shift[..., None])], 2).to(images.device)
+    theta = sent(torch.cat([inverse, -inverse @ (2 * shift[..., None])], 2), images.device)
     xs, ys = ((torch.arange(n, device=images.device) + 0.5) * (2 / n) - 1 for n in (width, height))
     # The same as `affine_grid`, several times faster on a CPU.
     across = (theta[:, None, :, 0] * xs[:, None] + theta[:, None, :, 2]).view(count, 1, width * 2)
@@ -67,7 +69,7 @@ def blur(images: Tensor, share: Tensor) -> Tensor:
     sigma = (share * min(height, width)).clamp(min=1e-3)
     radius = math.ceil(3 * float(sigma.max()))
     taps = (-0.5 * (torch.arange(-radius, radius + 1) / sigma[:, None]) ** 2).softmax(1)
-    taps = taps.repeat_interleave(channels, 0).to(images.device)
+    taps = sent(taps.repeat_interleave(channels, 0), images.device)
     planes = functional.pad(images.reshape(1, -1, height, width), [radius] * 4, "replicate")
     planes = functional.conv2d(planes, taps[:, None, None, :], groups=count * channels)
     return functional.conv2d(planes, taps[:, None, :, None], groups=count * channels).reshape(images.shape)
@@ -75,7 +77,7 @@ def blur(images: Tensor, share: Tensor) -> Tensor:
 
 def each(values: Tensor, images: Tensor) -> Tensor:
     """A value for each image, shaped to broadcast over it."""
-    return values.to(images.device).view(-1, 1, 1, 1)
+    return sent(values, images.device).view(-1, 1, 1, 1)
 
 
 def _grey(images: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
 
 import numpy as np
@@ -11,13 +12,13 @@ from torch import Tensor
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset
 from cnncli.model.augment import Draws, augment
-from cnncli.model.device import as_images
+from cnncli.model.device import as_images, resident_copy, sent
 from cnncli.model.objective import Objective
 from cnncli.runtime.parallel import map_ahead
 from cnncli.scoring.metrics import marks
 from cnncli.training.team import Team
 
-_ORDER, _AUGMENTATION = range(2)
+_ORDER, _AUGMENTATION, _FLIPS = range(3)
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Feed:
     config: Config
     objective: Objective
     team: Team
-    take: Callable[[np.ndarray], np.ndarray]  # pixels for rows, or a frozen backbone's features
+    features: Callable[[np.ndarray], np.ndarray] | None = None  # a frozen backbone's for rows, in place of pixels
 
     @property
     def batch_size(self) -> int:
@@ -58,15 +59,16 @@ class Feed:
             chance[chance == 0] = 1 / max(1, (chance == 0).sum())
         return np.array_split(rng.choice(rows, len(rows), p=chance / chance.sum()), self.steps_per_epoch)
 
-    def training(self, batches: Sequence[np.ndarray], first_step: int) -> Iterator[Batch]:
+    def training(self, batches: Sequence[np.ndarray], epoch: int, first_step: int) -> Iterator[Batch]:
         shares = [rows[self.team.share(len(rows))] for rows in batches]
+        turns = self._turns(epoch)
         for number, inputs in enumerate(self._loaded(shares)):
             size = len(batches[number])
-            targets = self.objective.targets(self.dataset.labels[shares[number]])
-            targets = targets.to(inputs.device, non_blocking=inputs.is_cuda)
+            targets = sent(self.objective.targets(self.dataset.labels[shares[number]]), inputs.device)
             if self.config.augment.is_on:
                 rng = np.random.default_rng([self.config.train.seed, _AUGMENTATION, first_step + number])
-                inputs, targets = augment(inputs, targets, self.config.augment, Draws(rng, size, self.team.share(size)))
+                draws = Draws(rng, size, self.team.share(size), None if turns is None else turns[batches[number]])
+                inputs, targets = augment(inputs, targets, self.config.augment, draws)
             yield Batch(inputs, targets, size)
 
     def validation(self, batch_size: int) -> Iterator[Tensor]:
@@ -74,8 +76,24 @@ class Feed:
         rows = rows[self.team.share(len(rows))]
         return self._loaded([rows[start : start + batch_size] for start in range(0, len(rows), batch_size)])
 
+    def _turns(self, epoch: int) -> np.ndarray | None:
+        """Each image's place in its round of flips. Balanced sampling draws an image many times, so it has none."""
+        if self.config.train.balance == "sample":
+            return None
+        return (
+            np.random.default_rng([self.config.train.seed, _FLIPS]).integers(4, size=len(self.dataset.labels)) + epoch
+        )
+
+    @cached_property
+    def _resident(self) -> Tensor | None:
+        cached = self.dataset.images.cached
+        return None if cached is None else resident_copy(cached, self.team.device)
+
     def _loaded(self, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
-        is_decoding = self.dataset.images.cached is None
-        for values in map_ahead(self.take, batches) if is_decoding else map_ahead(self.take, batches, 2):
-            is_pixels = values.dtype == np.uint8
-            yield as_images(values, self.team.device) if is_pixels else torch.from_numpy(values).to(self.team.device)
+        images, device = self.dataset.images, self.team.device
+        if self.features:
+            return (sent(torch.from_numpy(values), device) for values in map_ahead(self.features, batches, 2))
+        if (resident := self._resident) is not None:
+            return (as_images(resident[sent(torch.from_numpy(rows), device)]) for rows in batches)
+        read = map_ahead(images.take, batches) if images.cached is None else map_ahead(images.take, batches, 2)
+        return (as_images(pixels, device) for pixels in read)

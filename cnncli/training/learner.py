@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,18 +22,33 @@ from cnncli.training.schedule import Position
 from cnncli.training.team import Team
 
 _NORM_MOMENTUM = 0.1
+_SECONDS_TO_REPAY_COMPILING = 300
 
 View = Callable[[nn.Sequential], nn.Module]
 
 
 class Learner:
     def __init__(
-        self, model: nn.Sequential, settings: Train, objective: Objective, team: Team, view: View = lambda model: model
+        self,
+        model: nn.Sequential,
+        settings: Train,
+        objective: Objective,
+        team: Team,
+        view: View = lambda model: model,
+        shortcuts: AbstractContextManager[Any] = nullcontext(),
     ) -> None:
-        """`view` gives the part of the model that batches enter: less than all of it, if they are cached features."""
+        """`view` gives the part of the model that batches enter: less than all of it, if they are cached features.
+
+        Each forward pass of training runs within `shortcuts`.
+        """
+        self.shortcuts = shortcuts
         self.model, self.settings, self.objective, self.team, self.view = model, settings, objective, team, view
         self.optimizers = make_optimizers(model, settings)
         self.network = team.parallel(view(model), has_idle_weights=isinstance(model[1], Backbone))
+        self.compiled: Callable[[Tensor], Tensor] | None = None
+        self.may_compile = settings.compile == "always" or (
+            settings.compile == "auto" and team.device.type == "cuda" and team.size == 1
+        )
         self.average = copy.deepcopy(model).requires_grad_(False) if settings.ema else None
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=settings.precision == "fp16")
         self.sums = torch.zeros(2, device=team.device)  # loss and hits, which stay on the device until asked for
@@ -41,6 +57,13 @@ class Learner:
     def kept(self) -> nn.Sequential:
         """The weights that are scored and saved."""
         return self.model if self.average is None else self.average
+
+    def compile_if_repaid(self, step: int, seconds_left: float) -> None:
+        # The first steps change the norms' momentum, and each change would compile again.
+        is_repaid = self.settings.compile == "always" or seconds_left > _SECONDS_TO_REPAY_COMPILING
+        if self.may_compile and is_repaid and step > 1 / _NORM_MOMENTUM:
+            log.info("Compiling the model, which takes about a minute.")
+            self.compiled, self.may_compile = torch.compile(self.network, dynamic=False), False
 
     def step(self, batch: Batch, rate: float, position: Position) -> None:
         self._prepare(rate, position.step)
@@ -104,16 +127,22 @@ class Learner:
         try:
             for number, (inputs, targets) in enumerate(parts, 1):
                 with nullcontext() if number == passes else self.team.without_sync(self.network):
-                    with autocast(self.team.device, self.settings.precision):
-                        logits = self.network(inputs)
+                    with autocast(self.team.device, self.settings.precision), self.shortcuts:
+                        logits = (self.compiled or self.network)(inputs)
                     loss = self.objective.loss(logits, targets) * len(inputs)
                     # Processes average their gradients, and their shares may differ in size.
                     self.scaler.scale(loss * (self.team.size / batch.size)).backward()
                 sums += torch.stack([loss.detach(), self.objective.hits(logits.detach(), targets)])
-        except RuntimeError as error:
+        except Exception as error:
             if is_out_of_memory(error):
                 return False
-            raise
+            if self.compiled is None or self.team.size > 1:
+                raise
+            # It needs Triton or a C++ compiler, and fails in many ways without them.
+            log.warning(f"Compiling failed, so training goes on without it: {str(error).strip()[:200]}")
+            self.compiled = None
+            self.model.zero_grad()
+            return self._backward(batch, position)
         self.sums += sums
         return True
 

@@ -33,7 +33,7 @@ def _train_epoch(learner: Learner, feed: Feed, journal: Journal, signals: list[i
     held_out = [len(feed.dataset.rows[split]) / feed.batch_size for split in ("val", "test")]
     done, ticked = sum(map(len, batches[: position.batch])), time.monotonic()
     with Progress(f"Epoch {position.epoch + 1}", sum(map(len, batches)), done, delay=0) as progress:
-        for batch in feed.training(batches[position.batch :], position.step):
+        for batch in feed.training(batches[position.batch :], position.epoch, position.step):
             planned = ((settings.epochs or 0) - position.epoch) * len(batches) - position.batch
             affordable = clock.affordable(planned, len(batches), *held_out)
             steps_left, goes_on, is_fresh = learner.team.least(affordable, not signals, not journal.is_save_due)
@@ -42,6 +42,7 @@ def _train_epoch(learner: Learner, feed: Feed, journal: Journal, signals: list[i
                 journal.save(learner.state())
             if not goes_on:
                 raise KeyboardInterrupt
+            learner.compile_if_repaid(position.step, steps_left * clock.usual_step)
             rate = learning_rate(settings, position.advance(steps_left))
             learner.step(batch, rate, position)
             clock.steps.append(time.monotonic() - ticked)

@@ -8,12 +8,15 @@ from torch import Tensor
 
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients
 _ITERATIONS = 5
+_TURN = 10  # of filters with a fixed norm in one step, for each unit of the rate
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, groups: Iterable[dict[str, Any]], momentum: float, dtype: torch.dtype, fixed_norm: bool = False
+    ) -> None:
         super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0, "momentum": momentum})
-        self.dtype = dtype
+        self.dtype, self.fixed_norm = dtype, fixed_norm
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -25,9 +28,12 @@ class Muon(torch.optim.Optimizer):
                     state["momentum_buffer"] = torch.zeros_like(weight)
                 average = state["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
                 direction = weight.grad.lerp(average, group["momentum"]).flatten(1)
-                # Scaled to the size of an AdamW update, so that one rate suits both.
-                rate = group["lr"] * 0.2 * max(direction.shape) ** 0.5
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                if self.fixed_norm:  # growing weights would slow their own learning, unevenly between layers
+                    rate = group["lr"] * _TURN
+                    weight.mul_(len(weight) ** 0.5 / weight.norm())
+                else:  # scaled to the size of an AdamW update, so that one rate suits both
+                    rate = group["lr"] * 0.2 * max(direction.shape) ** 0.5
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(_orthogonal(direction, self.dtype).view(weight.shape), alpha=rate)
 
 

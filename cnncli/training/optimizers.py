@@ -45,9 +45,8 @@ def make_optimizers(model: nn.Sequential, settings: Train) -> list[Optimizer]:
     adam = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
     optimizers: list[Optimizer] = [adam(groups[False], betas=(momentum, 0.999), fused=True)]
     if groups[True]:
-        optimizers.append(
-            Muon(groups[True], momentum, torch.bfloat16 if settings.precision == "bf16" else torch.float32)
-        )
+        dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
+        optimizers.append(Muon(groups[True], momentum, dtype, settings.fixed_norm))
     return optimizers
 
 

@@ -78,13 +78,17 @@ class Clock:
         """Seconds until only the finishing fits."""
         return math.inf if self.budget is None else self.budget - self.spent - FINISHING_SECONDS
 
+    @property
+    def usual_step(self) -> float:
+        """Its seconds, or 0 while there are only the first steps, which are slow and would mislead."""
+        return median(self.steps) if len(self.steps) >= 3 else 0.0
+
     def affordable(self, steps: int, per_epoch: int, val_batches: float, test_batches: float) -> int:
         """So many steps, or as many as the budget has room for beside the scoring, but at least one."""
         if self.budget is None or not self.steps:
             return steps
-        if len(self.steps) < 3:  # the first are slow, and would mislead
+        if not (step := self.usual_step):
             return steps if self.left > 0 else min(steps, 3)
-        step = median(self.steps)
         between = self.between_epochs or step * _SCORING_COST * val_batches
         room = self.left - between - (self.final_scoring or step * _SCORING_COST * test_batches)
         return max(1, min(steps, int(room / (step + between / per_epoch))))

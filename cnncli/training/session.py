@@ -14,7 +14,8 @@ from cnncli.layers.options import Mistake
 from cnncli.layers.stack import Step
 from cnncli.model import backbones
 from cnncli.model.builder import assemble, plan
-from cnncli.model.device import choose_precision, tune_for_training
+from cnncli.model.device import as_images, choose_precision, tune_for_training
+from cnncli.model.folding import FoldedNorms
 from cnncli.model.inference import to_device
 from cnncli.model.objective import Objective
 from cnncli.model.store import read_card
@@ -29,7 +30,6 @@ from cnncli.support.text import counted
 from cnncli.training import defaults, transfer
 from cnncli.training.checkpoint import Checkpoint, read_checkpoint
 from cnncli.training.feed import Feed
-from cnncli.training.finish import finish
 from cnncli.training.journal import Journal
 from cnncli.training.learner import Learner, part_of
 from cnncli.training.loop import fit
@@ -62,6 +62,8 @@ def train_run(run: Run, config: Config, manifest: Manifest, team: Team, started:
 
     _train(model, config, steps, dataset, journal, saved, team, role)
     if team.leads:
+        from cnncli.training.finish import finish  # the first step should not wait for ONNX and Matplotlib
+
         result = finish(run, dataset, journal, team.device, role)
         files.write_json(
             run.result_file, result | {"seconds": round(journal.position.earlier_seconds + journal.clock.spent, 1)}
@@ -163,9 +165,12 @@ def _train(
     journal.position = team.from_leader(lambda: position)
     if journal.position.is_done:
         return
-    feed = Feed(dataset, config, objective, team, dataset.images.take)
+    feed = Feed(dataset, config, objective, team)
     if features and (is_light or features.to_head) and np.isin(dataset.rows["train"], features.rows).all():
-        learner, feed = Learner(model, settings, objective, team, features.rest), replace(feed, take=features.take)
+        learner, feed = Learner(model, settings, objective, team, features.rest), replace(feed, features=features.take)
+    elif config.backbone and team.device.type == "cpu":  # on a GPU, the extra small operations would cost more
+        image = model[0](as_images(dataset.images.take(dataset.rows["train"][:1])))
+        learner = Learner(model, settings, objective, team, shortcuts=FoldedNorms(model[1], image))
     else:
         learner = Learner(model, settings, objective, team)
     if saved:

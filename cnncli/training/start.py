@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset
 from cnncli.layers import kinds
+from cnncli.layers.modules import Whitening
 from cnncli.layers.options import Mistake
 from cnncli.layers.stack import Step, walk
 from cnncli.layers.summary import activation_values
@@ -60,12 +61,28 @@ def first_model(config: Config, steps: Sequence[Step], dataset: Dataset) -> nn.S
     if config.train.start_from:
         _inherit(model, Run(Path(config.train.start_from)), dataset)
     elif not config.backbone:
-        rows = dataset.rows["train"]
-        count = max(8, min(1000, 20_000_000 // int(np.prod(steps[0].given))))
-        sample = as_images(dataset.images.take(np.random.default_rng(0).permutation(rows)[:count]))
-        std, mean = torch.std_mean(sample, (0, 2, 3), correction=0)
-        model[0].load_state_dict({"mean": mean.view(-1, 1, 1), "std": std.clamp(min=0.02).view(-1, 1, 1)})
+        count = max(8, min(1000, 5_000_000 // int(np.prod(steps[0].given))))
+        rows = np.random.default_rng(0).permutation(dataset.rows["train"])[:count]
+        _fit_to_images(model, as_images(dataset.images.take(rows)))
+    if config.train.init == "identity" and not config.train.start_from:
+        _pass_inputs_on(model)
     return model
+
+
+@torch.no_grad()
+def _fit_to_images(model: nn.Sequential, images: Tensor) -> None:
+    std, mean = torch.std_mean(images, (0, 2, 3), correction=0)
+    model[0].load_state_dict({"mean": mean.view(-1, 1, 1), "std": std.clamp(min=0.02).view(-1, 1, 1)})
+    for place, module in enumerate(model):
+        if isinstance(module, Whitening):
+            module.fit(model[:place](images))
+
+
+def _pass_inputs_on(model: nn.Sequential) -> None:
+    """Start each convolution's first filters as copies of its input, so that a deep stack begins as a shallow one."""
+    for module in model:  # a residual's layers need none of this, and a backbone's have their weights
+        if type(module) is nn.Conv2d and module.groups == 1:
+            nn.init.dirac_(module.weight[: module.in_channels])
 
 
 @torch.no_grad()

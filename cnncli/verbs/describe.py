@@ -27,7 +27,8 @@ def build(config: ConfigSource, classes: Classes = None, *, overrides: Overrides
     """The config's network as a plain module, with a backbone's pretrained weights if it has one.
 
     It takes float images shaped (batch, channels, height, width) in 0..1, and returns logits.
-    `classes` is their number or their names; by default the config's data says.
+    `classes` is their number or their names; by default the config's data says. The rest of the weights are
+    torch's random ones: it is training that fits the normalisation and `whiten`, and applies `train.init`.
     """
     steps = _plan(settings := settings_for(config, overrides), classes)
     from cnncli.model.builder import assemble

@@ -22,7 +22,7 @@ _MAY_CHANGE = (
     "augment.",
     *(f"data.{key}" for key in ("path", "val", "test", "images", "exclude")),  # their content is compared instead
     *(f"train.{key}" for key in ("epochs", "time", "patience", "accumulate", "precision", "lr", "weight_decay")),
-    *(f"train.{key}" for key in ("clip", "schedule", "warmup", "label_smoothing")),
+    *(f"train.{key}" for key in ("clip", "schedule", "warmup", "label_smoothing", "compile")),
 )
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from PIL import Image
 
 HERE = Path(__file__).resolve().parent
 CONFIGS = HERE.parents[1] / "configs"
@@ -57,17 +58,28 @@ def epochs(run: Path) -> list[dict]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+def large_photo(photos: list[Path], number: int) -> Image.Image:
+    """12 megapixels. It is a mosaic, so that it has as much detail in each pixel as a real photo."""
+    large = Image.new("RGB", (4000, 3000))
+    for tile in range(64):
+        photo = Image.open(photos[(64 * number + tile) % len(photos)]).resize((500, 375))
+        large.paste(photo, (tile % 8 * 500, tile // 8 * 375))
+    return large
+
+
 @contextmanager
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
 
 
-def describe_machine() -> None:
+def describe_machine() -> bool:
+    """Print it, and return whether it has native bf16."""
     probe = "from cnncli.model.device import *; print(torch.__version__, choose_precision('auto', torch.device('cpu')))"
     version, precision = timed(sys.executable, "-c", probe).output.split()
     bf16 = "native bf16" if precision == "bf16" else "no native bf16"
     show(f"{platform.platform(terse=True)}, {platform.machine()}, {os.cpu_count()} cores, {bf16}, torch {version}\n")
+    return precision == "bf16"
 
 
 def show(*cells: object) -> None:

@@ -7,8 +7,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from measure import CNN, HERE, describe_machine, scratch, show, timed
-from PIL import Image
+from measure import CNN, HERE, describe_machine, large_photo, scratch, show, timed
 
 from cnncli.model.store import load_model
 
@@ -22,12 +21,8 @@ photos = sorted(arguments.photos.rglob("*.jpg"))
 describe_machine()
 with scratch() as work:
     (work / "large").mkdir()
-    for number in range(100):  # mosaics, so that they have as much detail in each pixel as a real photo
-        large = Image.new("RGB", (4000, 3000))
-        for tile in range(64):
-            photo = Image.open(photos[(64 * number + tile) % len(photos)]).resize((500, 375))
-            large.paste(photo, (tile % 8 * 500, tile // 8 * 375))
-        large.save(work / "large" / f"{number}.jpg", quality=90)
+    for number in range(100):
+        large_photo(photos, number).save(work / "large" / f"{number}.jpg", quality=90)
     jobs = {"one image": photos[0], f"{len(photos):,} JPEGs": arguments.photos, "100 of 12 megapixels": work / "large"}
 
     show("Model", "Job", "Plain PyTorch", "cnn", "Ratio", "cnn, int8", "Ratio")
