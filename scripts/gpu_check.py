@@ -46,6 +46,8 @@ def compare(work: Path, device: str) -> None:
     for name, settings in variants.items():
         accuracy = train(name, **settings).result["test"]["accuracy"]
         expect(f"train, {name}: {accuracy:.1%}, and {reference:.1%} on the CPU", accuracy > reference - 0.03)
+    if "compiled" in variants:
+        expect("compiling did not fall back", torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0)
     run = cnncli.train(resume=work / "auto", overrides={"train.epochs": 8}, device=device, quiet=True)
     expect("resume", [line["epoch"] for line in run.history] == list(range(1, 9)))
     here, on_cpu = (cnncli.evaluate(model=run, device=where) for where in (device, "cpu"))

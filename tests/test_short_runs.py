@@ -9,10 +9,12 @@ from torch import nn
 
 import cnncli
 from cnncli import UserError
+from cnncli.config.loading import load_config
 from cnncli.layers.modules import Whitening
 from cnncli.model import device
 from cnncli.training import feed
 from cnncli.training.learner import Learner
+from cnncli.training.schedule import Clock
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -60,12 +62,29 @@ def test_a_fixed_norm_holds_filters_at_unit_length(pets):
         (["pool", "whiten", "flatten"], {}, "must be the first layer"),
         ([{"repeat": {"times": 2, "layers": ["whiten"]}}, "flatten"], {}, "must be the first layer"),
         (["flatten"], {"init": "identity"}, "no effect"),
-        (["flatten"], {"fixed_norm": True}, "needs `optimizer: muon`"),
+        (
+            [{"repeat": {"times": 2, "layers": [{"residual": ["batchnorm"]}]}}, "flatten"],
+            {"init": "identity"},
+            "no effect",
+        ),
+        (["conv", "flatten"], {"fixed_norm": True}, "needs `optimizer: muon`"),
+        (["flatten"], {"fixed_norm": True, "optimizer": "muon"}, "hidden layers"),
     ],
 )
 def test_options_that_cannot_apply_are_refused(model, train, message):
     with pytest.raises(UserError, match=message):
         cnncli.summary(config("none", model, **train), 2)
+
+
+def test_options_of_a_stack_apply_to_the_one_that_is_chosen(pets):
+    chosen = cnncli.init(pets, scratch=True, overrides={"train.init": "identity", "train.fixed_norm": True})
+    assert load_config(chosen).train.fixed_norm
+
+
+def test_the_clock_counts_the_steps_that_wait_for_a_gpu_but_not_one_long_pause():
+    clock = Clock(0, 100)
+    clock.steps.extend([0.01] * 9 + [60] + ([0.01] * 9 + [0.91]) * 3)
+    assert clock.usual_step == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(("flip", "views"), [("horizontal", 2), ("vertical", 2), ("both", 4)])
@@ -79,13 +98,12 @@ def test_each_image_shows_every_flip_before_any_comes_again(flip, views, monkeyp
 
 
 def test_images_kept_on_the_device_train_as_those_read_from_disk(pets, run, monkeypatch):
-    monkeypatch.setattr(device, "_has_own_memory", lambda _: True)
+    monkeypatch.setattr(feed, "_OWN_MEMORY", ("cpu",))
     monkeypatch.setattr(feed, "map_ahead", None)  # so that reading from disk would fail
     assert same_weights(run, cnncli.train(run.config_file))
 
 
 def test_images_that_would_crowd_the_device_stay_on_disk(monkeypatch):
-    monkeypatch.setattr(device, "_has_own_memory", lambda _: True)
     monkeypatch.setattr(device, "free_memory", lambda _: 1000)
     assert device.resident_copy(np.zeros((300, 1), np.uint8), torch.device("cpu")) is None
 
@@ -98,7 +116,6 @@ def test_compiling_keeps_the_result_whether_or_not_it_works(run, monkeypatch, ca
         graphs.append(graph)
         return graph.forward if works else 1 / 0
 
-    torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda network, **options: compile_with(network, backend=backend, **options))
     assert same_weights(run, cnncli.train(run.config_file, overrides={"train.compile": "always"}))
     assert graphs and ("Compiling failed" in capsys.readouterr().err) != works

@@ -17,6 +17,7 @@ from cnncli.cli.options import (
     Model,
     Picture,
     Set,
+    SetData,
     save_picture,
     say,
     say_json,
@@ -26,7 +27,9 @@ from cnncli.runtime.errors import UserError, listed
 from cnncli.support.progress import log
 from cnncli.support.text import byte_size, csv_line, duration, table
 
-Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A config, a run, or a folder or table of images.")]
+Source = Annotated[
+    str, typer.Argument(metavar="CONFIG_OR_DATA", help="A config, a run, or a folder or table of images.")
+]
 OneImage = Annotated[Path, typer.Argument(metavar="IMAGE", exists=True, dir_okay=False)]
 
 _MOST_ON_THE_PAGE, _MOST_IN_THE_TERMINAL = 60, 3
@@ -80,7 +83,7 @@ def check(
     exclude_list: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the files to leave out, for data.exclude.")
     ] = None,
-    set_: Set = None,
+    set_: SetData = None,
     device: Device = "auto",
     form: AsListFormat = ListFormat.text,
 ) -> None:

@@ -55,7 +55,9 @@ def train(
         ]
         rows += [[key, "", *(f"{figures[key]:.1%}" for figures in spread.values())] for key in ("mean", "std")]
         return say(
-            table([["fold", "images", *spread], *rows]), "", "For a model to use, train once more without --folds."
+            table([["fold", "images", *(name.replace("_", " ") for name in spread)], *rows]),
+            "",
+            "For a model to use, train once more without --folds.",
         )
 
     from cnncli.verbs.train import train
@@ -103,7 +105,9 @@ def init(
 
 
 def sweep(
-    source: Annotated[str, typer.Argument(metavar="CONFIG", help="A config, with or without a `sweep` section.")],
+    source: Annotated[
+        str, typer.Argument(metavar="CONFIG_OR_DATA", help="A config, with or without a `sweep` section.")
+    ],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The sweep's folder. Name it again to go on, or to add a worker.")
     ] = None,

@@ -40,8 +40,12 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Replace a setting, as in train.epochs=5. Repeatable."),
 ]
+SetData = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="How to read DATA, as in data.label_column=kind. Repeatable."),
+]
 Time = Annotated[
-    str | None, typer.Option("--time", metavar="TIME", help="A budget for the whole run, such as 90s, 2m or 1h.")
+    str | None, typer.Option("--time", metavar="TIME", help="A budget for the run (or each fold), such as 90s or 2m.")
 ]
 MinConfidence = Annotated[float, typer.Option(min=0, max=1, metavar="P", help="Answer 'unsure' below this.")]
 Threshold = Annotated[

@@ -16,7 +16,7 @@ from cnncli.cli.options import (
     ListFormat,
     MinConfidence,
     Model,
-    Set,
+    SetData,
     Threshold,
     Tta,
     say,
@@ -128,7 +128,7 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where the report or the robustness chart goes.")
     ] = None,
-    set_: Set = None,
+    set_: SetData = None,
     device: Device = "auto",
     form: AsFormat = Format.text,
 ) -> None:

@@ -155,7 +155,7 @@ class Train(Options):
     weight_decay: Annotated[float, Field(ge=0, le=100)] | None = None
     """On weight matrices only. By default 0.01; 0.0005 for sgd; 0 for adam."""
     fixed_norm: bool = False
-    """With muon, hold the hidden filters at unit length in place of decaying them. It suits short runs with norms."""
+    """With muon, hold each hidden layer's weights at one size, in place of decaying them. It suits short runs."""
     init: Literal["random", "identity"] = "random"
     """identity starts each convolution outside a residual by passing its input on, which speeds up short runs."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -188,7 +188,7 @@ class Train(Options):
     @property
     def step_settings(self) -> list[str]:
         """The settings given that only gradient steps use, and the fit of a frozen backbone's head does not."""
-        always_used = {"epochs", "time", "label_smoothing", "balance", "finetune", "start_from", "seed"}
+        always_used = {"epochs", "time", "label_smoothing", "balance", "finetune", "start_from", "compile", "seed"}
         return list(self.model_dump(exclude_defaults=True, exclude=always_used))
 
 
@@ -259,17 +259,20 @@ class Config(Options):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        stack.check(self.model, self.input_shape)
+        steps = stack.check(self.model, self.input_shape)
         for key in ("saturation", "hue"):
             if getattr(self.augment, key) and self.data.color == "gray":
                 raise Mistake("has no effect on grey images. Remove it, or set data.color to rgb.", "augment", key)
         train = self.train
         if train.finetune and not self.backbone:
             raise Mistake("needs a `pretrained` first layer.", "train", "finetune")
-        if train.fixed_norm and (train.optimizer != "muon" or self.backbone):
-            raise Mistake("needs `optimizer: muon`, and a stack without a backbone.", "train", "fixed_norm")
-        if train.init == "identity" and not any(isinstance(layer, kinds.Conv | kinds.Repeat) for layer in self.model):
-            raise Mistake("has no effect without a `conv` outside any residual.", "train", "init")
+        has_hidden_weights = any(
+            isinstance(step.layer, kinds.Weighted) and step.parameters for step in stack.walk(steps)
+        )
+        if train.fixed_norm and (train.optimizer != "muon" or self.backbone or not has_hidden_weights):
+            raise Mistake("needs `optimizer: muon`, and hidden layers without a backbone.", "train", "fixed_norm")
+        if train.init == "identity" and not any(isinstance(s.layer, kinds.Conv) and s.layer.groups == 1 for s in steps):
+            raise Mistake("has no effect without an ungrouped `conv` outside any residual.", "train", "init")
         if train.epochs == 0 and not (self.backbone and train.finetune in (None, "frozen")):
             raise Mistake("must be at least 1, unless a backbone stays frozen.", "train", "epochs")
         if train.epochs == 0 and (unused := ["augment"] if self.augment.is_on else train.step_settings):

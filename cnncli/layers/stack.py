@@ -26,6 +26,10 @@ class Step:
     body: tuple["Step", ...] = ()
     shortcut: tuple["Step", ...] = ()
 
+    @property
+    def has_norm(self) -> bool:
+        return getattr(self.layer, "batchnorm", isinstance(self.layer, kinds.BatchNorm))
+
 
 # Measures a backbone: (layer, input shape, whether maps are wanted) to its step.
 Measure = Callable[[kinds.Pretrained, Shape, bool], Step]
@@ -58,9 +62,9 @@ def _roomy(layer: kinds.Pretrained, given: Shape, maps: bool) -> Step:
     return Step("", layer, given, (channels, 4096, 4096) if maps else (channels,), 0, 0)
 
 
-def check(layers: Sequence[Layer], given: Shape) -> None:
-    """Find what can be found before the data is read or a backbone is loaded."""
-    _Planner(_roomy).hidden(layers, given)
+def check(layers: Sequence[Layer], given: Shape) -> list[Step]:
+    """The hidden steps, or what is wrong with them, before the data is read or a backbone is loaded."""
+    return _Planner(_roomy).hidden(layers, given)
 
 
 def plan(
@@ -194,7 +198,7 @@ def _projection(body: Sequence[Step]) -> Layer:
     given, shape = body[0].given, body[-1].shape
     if len(given) != len(shape):
         raise Mistake("a residual cannot flatten its input. Move flatten or global_pool after it.")
-    normed = any(getattr(step.layer, "batchnorm", isinstance(step.layer, kinds.BatchNorm)) for step in body)
+    normed = any(step.has_norm for step in body)
     if len(shape) == 1:
         return kinds.Dense.model_construct(units=shape[0], activation="linear", batchnorm=normed)
     rows = columns = 1

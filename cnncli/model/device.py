@@ -91,7 +91,10 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
+    if device.type != "cuda":
+        return machine.available_memory()
+    torch.cuda.empty_cache()  # or what an earlier trial has released would count as used
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -100,17 +103,13 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def resident_copy(pixels: np.ndarray, device: torch.device) -> Tensor | None:
-    """All the pixels in a GPU's own memory, if they leave most of it free."""
-    if not _has_own_memory(device) or pixels.nbytes > free_memory(device) / 4:
+    """All the pixels in the device's memory, if they leave most of it free."""
+    if pixels.nbytes > free_memory(device) / 8:
         return None
     copy = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
     for start in range(0, len(pixels), 1024):
         copy[start : start + 1024] = torch.tensor(pixels[start : start + 1024])
     return copy
-
-
-def _has_own_memory(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def as_images(pixels: np.ndarray | Tensor, device: torch.device | None = None) -> Tensor:

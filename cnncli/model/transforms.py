@@ -83,4 +83,4 @@ def each(values: Tensor, images: Tensor) -> Tensor:
 def _grey(images: Tensor) -> Tensor:
     if images.shape[1] == 1:
         return images
-    return (images * images.new_tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+    return (images * sent(torch.tensor(_LUMA), images.device).view(3, 1, 1)).sum(1, keepdim=True)

@@ -75,7 +75,7 @@ def open_image(content: bytes) -> Image.Image:
         is_page = content.lstrip()[:1] == b"<"
         raise UnreadableImage("a web page, not an image" if is_page else "not a known image format") from None
     if image.width * image.height > MAX_PIXELS:
-        raise UnreadableImage(f"{image.width}x{image.height} is past the limit of {MAX_PIXELS:,} pixels")
+        raise UnreadableImage(f"{image.height}x{image.width} is past the limit of {MAX_PIXELS:,} pixels")
     return image
 
 

@@ -16,9 +16,11 @@ from cnncli.model.device import as_images, resident_copy, sent
 from cnncli.model.objective import Objective
 from cnncli.runtime.parallel import map_ahead
 from cnncli.scoring.metrics import marks
+from cnncli.training.defaults import batch_size_for
 from cnncli.training.team import Team
 
 _ORDER, _AUGMENTATION, _FLIPS = range(3)
+_OWN_MEMORY = ("cuda",)  # the CPU and Apple's GPU read the cache where it lies
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Feed:
 
     @property
     def batch_size(self) -> int:
-        return self.config.train.batch_size or 32
+        return batch_size_for(self.config)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -87,7 +89,11 @@ class Feed:
     @cached_property
     def _resident(self) -> Tensor | None:
         cached = self.dataset.images.cached
-        return None if cached is None else resident_copy(cached, self.team.device)
+        return (
+            None
+            if cached is None or self.team.device.type not in _OWN_MEMORY
+            else resident_copy(cached, self.team.device)
+        )
 
     def _loaded(self, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
         images, device = self.dataset.images, self.team.device

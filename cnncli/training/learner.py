@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from cnncli.config.schema import Train
 from cnncli.model.backbones import Backbone
 from cnncli.model.device import autocast, is_out_of_memory
+from cnncli.model.folding import FoldedNorms
 from cnncli.model.objective import Objective
 from cnncli.support.progress import log
 from cnncli.training.feed import Batch
@@ -29,22 +29,13 @@ View = Callable[[nn.Sequential], nn.Module]
 
 class Learner:
     def __init__(
-        self,
-        model: nn.Sequential,
-        settings: Train,
-        objective: Objective,
-        team: Team,
-        view: View = lambda model: model,
-        shortcuts: AbstractContextManager[Any] = nullcontext(),
+        self, model: nn.Sequential, settings: Train, objective: Objective, team: Team, view: View = lambda model: model
     ) -> None:
-        """`view` gives the part of the model that batches enter: less than all of it, if they are cached features.
-
-        Each forward pass of training runs within `shortcuts`.
-        """
-        self.shortcuts = shortcuts
+        """`view` gives the part of the model that batches enter: less than all of it, if they are cached features."""
         self.model, self.settings, self.objective, self.team, self.view = model, settings, objective, team, view
         self.optimizers = make_optimizers(model, settings)
         self.network = team.parallel(view(model), has_idle_weights=isinstance(model[1], Backbone))
+        self.folded: FoldedNorms | None = None
         self.compiled: Callable[[Tensor], Tensor] | None = None
         self.may_compile = settings.compile == "always" or (
             settings.compile == "auto" and team.device.type == "cuda" and team.size == 1
@@ -58,11 +49,17 @@ class Learner:
         """The weights that are scored and saved."""
         return self.model if self.average is None else self.average
 
+    def fold_norms(self, image: Tensor) -> None:
+        """Speed up a backbone's norms. By now every process has the leader's weights, so all decide alike."""
+        if self.team.device.type == "cpu" and not self.may_compile:  # a GPU would lose by the extra small operations
+            self.folded = FoldedNorms(self.model[1], self.model[0](image))
+
     def compile_if_repaid(self, step: int, seconds_left: float) -> None:
         # The first steps change the norms' momentum, and each change would compile again.
         is_repaid = self.settings.compile == "always" or seconds_left > _SECONDS_TO_REPAY_COMPILING
         if self.may_compile and is_repaid and step > 1 / _NORM_MOMENTUM:
             log.info("Compiling the model, which takes about a minute.")
+            torch.compiler.reset()  # earlier trials or folds would count against its limit on recompiling
             self.compiled, self.may_compile = torch.compile(self.network, dynamic=False), False
 
     def step(self, batch: Batch, rate: float, position: Position) -> None:
@@ -127,7 +124,7 @@ class Learner:
         try:
             for number, (inputs, targets) in enumerate(parts, 1):
                 with nullcontext() if number == passes else self.team.without_sync(self.network):
-                    with autocast(self.team.device, self.settings.precision), self.shortcuts:
+                    with autocast(self.team.device, self.settings.precision), self.folded or nullcontext():
                         logits = (self.compiled or self.network)(inputs)
                     loss = self.objective.loss(logits, targets) * len(inputs)
                     # Processes average their gradients, and their shares may differ in size.

@@ -9,9 +9,7 @@ from cnncli.training.feed import Feed
 from cnncli.training.journal import Journal
 from cnncli.training.learner import Learner
 from cnncli.training.role import OnEpoch
-from cnncli.training.schedule import learning_rate
-
-_READ_EVERY_STEPS = 10  # reading the loss makes the host wait for the device
+from cnncli.training.schedule import READ_EVERY_STEPS, learning_rate
 
 
 def fit(learner: Learner, feed: Feed, journal: Journal, on_epoch: OnEpoch | None = None) -> None:
@@ -48,9 +46,7 @@ def _train_epoch(learner: Learner, feed: Feed, journal: Journal, signals: list[i
             clock.steps.append(time.monotonic() - ticked)
             ticked += clock.steps[-1]
             _add(position.tally, images=batch.size, lr=rate, seconds=clock.steps[-1])
-            progress.advance(
-                batch.size, _collect(learner, journal) if position.batch % _READ_EVERY_STEPS == 1 else None
-            )
+            progress.advance(batch.size, _collect(learner, journal) if position.batch % READ_EVERY_STEPS == 1 else None)
             if position.fraction >= 1:
                 break
 

@@ -4,11 +4,13 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from cnncli.config.schema import Train
+from cnncli.runtime.parallel import batched
 
+READ_EVERY_STEPS = 10  # reading the loss makes the host wait for the device
 FINISHING_SECONDS = 4.0  # export, report and leaving
 _SCORING_COST = 0.45  # of an image, beside training on it
 
@@ -65,7 +67,7 @@ class Clock:
 
     def __init__(self, started: float, budget: float | None, spent_before: float = 0.0) -> None:
         self.started, self.budget = started - spent_before, budget
-        self.steps: deque[float] = deque(maxlen=25)
+        self.steps: deque[float] = deque(maxlen=5 * READ_EVERY_STEPS)
         self.between_epochs: float | None = None  # these two are estimated from the steps until they are known
         self.final_scoring: float | None = None
 
@@ -81,7 +83,10 @@ class Clock:
     @property
     def usual_step(self) -> float:
         """Its seconds, or 0 while there are only the first steps, which are slow and would mislead."""
-        return median(self.steps) if len(self.steps) >= 3 else 0.0
+        steps = list(self.steps)
+        if len(steps) >= 3 * READ_EVERY_STEPS:  # a GPU's time shows only in the steps that wait for it
+            return median(map(fmean, batched(steps[len(steps) % READ_EVERY_STEPS :], READ_EVERY_STEPS)))
+        return median(steps) if len(steps) >= 3 else 0.0
 
     def affordable(self, steps: int, per_epoch: int, val_batches: float, test_batches: float) -> int:
         """So many steps, or as many as the budget has room for beside the scoring, but at least one."""

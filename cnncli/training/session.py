@@ -15,7 +15,6 @@ from cnncli.layers.stack import Step
 from cnncli.model import backbones
 from cnncli.model.builder import assemble, plan
 from cnncli.model.device import as_images, choose_precision, tune_for_training
-from cnncli.model.folding import FoldedNorms
 from cnncli.model.inference import to_device
 from cnncli.model.objective import Objective
 from cnncli.model.store import read_card
@@ -168,11 +167,10 @@ def _train(
     feed = Feed(dataset, config, objective, team)
     if features and (is_light or features.to_head) and np.isin(dataset.rows["train"], features.rows).all():
         learner, feed = Learner(model, settings, objective, team, features.rest), replace(feed, features=features.take)
-    elif config.backbone and team.device.type == "cpu":  # on a GPU, the extra small operations would cost more
-        image = model[0](as_images(dataset.images.take(dataset.rows["train"][:1])))
-        learner = Learner(model, settings, objective, team, shortcuts=FoldedNorms(model[1], image))
     else:
         learner = Learner(model, settings, objective, team)
+        if config.backbone:
+            learner.fold_norms(as_images(dataset.images.take(dataset.rows["train"][:1])))
     if saved:
         learner.load(saved.tensors)
     fit(learner, feed, journal, role.on_epoch)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset
-from cnncli.layers import kinds
 from cnncli.layers.modules import Whitening
 from cnncli.layers.options import Mistake
 from cnncli.layers.stack import Step, walk
@@ -46,10 +45,7 @@ def check_fit(config: Config, steps: Sequence[Step], team: Team) -> None:
             f"One step needs about {byte_size(need)} of memory, and {byte_size(free)} is free. "
             "Raise train.accumulate, or lower train.batch_size or data.size."
         )
-    norms_vectors = any(
-        np.prod(step.shape[1:]) == 1 and getattr(step.layer, "batchnorm", isinstance(step.layer, kinds.BatchNorm))
-        for step in walk(steps)
-    )
+    norms_vectors = any(np.prod(step.shape[1:]) == 1 and step.has_norm for step in walk(steps))
     if own_batch < (2 if norms_vectors else 1):
         reason = "two images, for batch norm" if norms_vectors else "an image"
         raise Mistake(f"is too small: each process needs {reason}.", "train", "batch_size")

@@ -139,7 +139,7 @@ def _lost_detail(images: Images, readable: np.ndarray, config: Config) -> list[s
     if not kept or np.median(kept) > 0.4 or (typical := np.median(sizes, axis=0)).prod() < 4 * height * width:
         return []
     return [
-        f"Shrinking from about {typical[0]:.0f}x{typical[1]:.0f} to {width}x{height} throws away "
+        f"Shrinking from about {typical[1]:.0f}x{typical[0]:.0f} to {height}x{width} throws away "
         f"{1 - np.median(kept):.0%} of the fine detail. If the classes differ in it, raise data.size or crop."
     ]
 

@@ -34,7 +34,7 @@ LADDER = (
 )
 
 _PATIENCE = 240.0  # seconds that a run may take when no budget is given
-_FIXED_SECONDS = 16.0  # imports, loading weights, fitting the head, export and report
+_FIXED_SECONDS = 16.0  # imports, loading weights, fitting the head, export and report, on a usual core
 _USUAL_GFLOPS_PER_CORE, _GPU_GFLOPS = 70.0, 5000.0
 _LEAST_TO_FINE_TUNE = 1000  # images: with fewer, validation could not tell whether it helped
 
@@ -53,7 +53,7 @@ class Survey:
     def __str__(self) -> str:
         kind = counted(len(self.counts), "label" if self.multi_label else "class")
         return (
-            f"{self.images:,} {'grey' if self.is_grey else 'colour'} images of about {self.width}x{self.height}, "
+            f"{self.images:,} {'grey' if self.is_grey else 'colour'} images of about {self.height}x{self.width}, "
             f"{kind} with {self.counts.min():,} to {self.counts.max():,} each"
         )
 
@@ -88,10 +88,13 @@ def survey(manifest: Manifest) -> Survey:
 def choose(found: Survey, given: Config, has_gpu: bool, scratch: bool = False) -> Choice:
     """`given` holds what the user has set already."""
     data, train = given.data, given.train
-    measured = _GPU_GFLOPS if has_gpu else _measured_gflops()
+    on_cpu = _measured_gflops()
+    measured = _GPU_GFLOPS if has_gpu else on_cpu
+    # Python's own speed differs less between processors than their arithmetic does.
+    fixed = _FIXED_SECONDS * min(1, _USUAL_GFLOPS_PER_CORE * CORES / on_cpu) ** 0.5 + found.seconds_to_decode
     # Without a budget the choice goes by a nominal speed, so that the same command makes the same model.
     speed = measured if train.time else nominal_gflops(has_gpu)
-    seconds = train.time - _FIXED_SECONDS - found.seconds_to_decode if train.time else _PATIENCE
+    seconds = train.time - fixed if train.time else _PATIENCE
     side = max(found.height, found.width)
     # Backbones know photographs. Very small images, and many small grey ones, are better learned from scratch.
     is_tiny = side < 24 or (side <= 48 and found.is_grey and np.median(found.counts) >= 300)
@@ -103,7 +106,7 @@ def choose(found: Survey, given: Config, has_gpu: bool, scratch: bool = False) -
         values["data"]["val"] = 0.2
     if not found.multi_label and found.counts.max() > 3 * found.counts.min():
         values["train"]["balance"] = "weights"
-    estimate = min(_FIXED_SECONDS + found.seconds_to_decode + work / measured, train.time or np.inf)
+    estimate = min(fixed + work / measured, train.time or np.inf)
     return Choice(values, f"Found {found}.\nPlan: {what}; about {duration(estimate)}.")
 
 
@@ -162,7 +165,7 @@ def _stack(found: Survey, data: Data, train: Train, affordable: float) -> tuple[
         "train": {"optimizer": "muon", "label_smoothing": 0.1} | ({} if train.time else {"epochs": epochs}),
     }
     convolutions = counted(sum("conv" in layer for layer in layers), "convolution")
-    what = f"{convolutions} from scratch at {size[1]}x{size[0]}" + ("" if train.time else f", {epochs} epochs")
+    what = f"{convolutions} from scratch at {size[0]}x{size[1]}" + ("" if train.time else f", {epochs} epochs")
     return values, what, np.inf if train.time and not train.epochs else epoch * epochs
 
 

@@ -17,6 +17,7 @@ from cnncli.support import machine
 from cnncli.support.progress import log, reporting
 
 _SETTLED_AT_START = ("epochs", "batch_size", "lr", "momentum", "weight_decay", "finetune", "precision", "start_from")
+_OF_A_STACK = ("model", "train.init", "train.fixed_norm")
 # What a stopped run can take up without becoming another run.
 _MAY_CHANGE = (
     "augment.",
@@ -49,8 +50,8 @@ def settings_for(
 
 
 def given_with(data: str | os.PathLike[str], overrides: Overrides) -> Settings:
-    """The settings for this data, on a stand-in stack."""
-    given = {key: value for key, value in loading.parse_overrides(overrides).items() if not key.startswith("model")}
+    """The settings for this data, on a stand-in stack. Those that hang on the real one are left for it."""
+    given = {key: value for key, value in loading.parse_overrides(overrides).items() if not key.startswith(_OF_A_STACK)}
     document = loading.read({"data": {"path": os.fspath(data)}, "model": [{"pretrained": "any"}]}, given)
     document.name = ""
     return Settings.of(document)

@@ -85,7 +85,7 @@ def transfer(data: Path) -> None:
         )
         with (work / "peer" / "summary.csv").open() as file:
             score = f", {float([*csv.DictReader(file)][-1]['eval_top1']):.1f}%"
-    short, half = f"{peer.seconds / 7:.0f}s", f"{peer.seconds * 0.45:.0f}s"
+    short, half = f"{peer.seconds / 6.5:.0f}s", f"{peer.seconds * 0.45:.0f}s"
     resnet = "model.0.pretrained=resnet18", "data.size=224", "train.finetune=partial"
     for name, settings in (
         (f"`--time {short}`", [f"--time={short}"]),
