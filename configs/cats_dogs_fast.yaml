@@ -30,7 +30,7 @@ model:
   - output: softmax
 
 train:
-  epochs: 10
+  epochs: 14
   batch_size: 100
   optimizer: muon
   fixed_norm: true

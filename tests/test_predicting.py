@@ -8,6 +8,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 from itertools import count, islice
 from pathlib import Path
 
@@ -109,8 +110,16 @@ def test_output_forms_keep_order_and_go_on_past_unreadable_files(run):
 def test_streaming_reads_only_a_little_ahead(run):
     taken = count()
     endless = (np.zeros((4, 4), np.uint8) for _ in taken)
-    assert len(list(islice(cnncli.load(run).stream(endless), 10))) == 10
+    assert len(list(islice(cnncli.load(run).stream(endless, batch_size=2), 10))) == 10
     assert next(taken) < 500
+
+
+def test_answers_keep_their_order_when_an_early_batch_is_slow(run, monkeypatch):
+    predictor, images = cnncli.load(run), [doubtful(seed) for seed in range(8)]
+    one_by_one = [probabilities(predictor.predict(image))[0] for image in images]
+    pauses, plain = iter([0.2]), OnnxEngine.__call__
+    monkeypatch.setattr(OnnxEngine, "__call__", lambda *given: time.sleep(next(pauses, 0)) or plain(*given))
+    np.testing.assert_allclose(probabilities(predictor.predict(images, batch_size=1)), one_by_one, atol=1e-6)
 
 
 def test_a_closed_pipe_ends_it_quietly(run, pets):

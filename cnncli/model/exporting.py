@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from cnncli.model.inference import FromPixels
+from cnncli.model.inference import FromPixels, Runner
 from cnncli.runtime.card import Card
 from cnncli.runtime.engine import INPUT, open_session
 from cnncli.runtime.errors import CnnError
+from cnncli.runtime.parallel import map_ahead
 
 TOLERANCE = 1e-3
 
@@ -44,17 +45,17 @@ def export(model: nn.Module, card: Card, pixels: np.ndarray, metadata: dict[str,
     return content, difference
 
 
-def fastest_runner(network: nn.Module, pixels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """A CPU network as a function of pixels: on ONNX Runtime if that agrees with torch on these, else on torch."""
+def fastest_runner(network: nn.Module, pixels: np.ndarray) -> Runner:
+    """A CPU network on ONNX Runtime, if that agrees with torch on these pixels, else on torch."""
     wrapped = FromPixels(network).eval()
     try:
         session = open_session(_trace(wrapped, pixels, "features"))
         found, expected = session.run(None, {INPUT: pixels})[0], wrapped.run(pixels)
     except Exception:  # torch is slower, but can run anything
-        return wrapped.run
+        return partial(map, wrapped.run)
     if np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max():
-        return lambda batch: session.run(None, {INPUT: batch})[0]
-    return wrapped.run
+        return partial(map_ahead, lambda batch: session.run(None, {INPUT: batch})[0])
+    return partial(map, wrapped.run)
 
 
 class _UnevenPoolingAsProducts(TorchFunctionMode):

@@ -1,7 +1,8 @@
 """What the frozen part of a network makes of each image: computed once, in full precision, and cached."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from cnncli.data.cache import Shelf
 from cnncli.data.images import Images
-from cnncli.model.inference import FromPixels, batch_size, to_device
+from cnncli.model.inference import FromPixels, Runner, batch_size, to_device
 from cnncli.model.store import checksum
 from cnncli.runtime.parallel import batched, map_ahead
 from cnncli.support.files import digest
@@ -33,7 +34,7 @@ class Extractor:
         used = {name: tensor for name, tensor in trunk.state_dict(keep_vars=True).items() if tensor not in unused}
         recipe = f"{checksum(used)} {trunk} {shape} {images.preprocessing}"
         self.shelf = Shelf(recipe, shape, np.float32)
-        self._run: Callable[[np.ndarray], np.ndarray] | None = None
+        self._run: Runner | None = None
 
     def features(self, rows: np.ndarray) -> np.ndarray:
         """A row of features for each of these images. Only those that the cache has not seen are computed."""
@@ -50,14 +51,13 @@ class Extractor:
         pixels, run, times = self.images.take(rows[: self.batch_size]), self._runner(rows), []
         for _ in range(3):
             started = time.perf_counter()
-            run(pixels)
+            list(run([pixels]))
             times.append(time.perf_counter() - started)
         return min(times) / len(pixels)
 
     def _each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         missing = rows[self.is_missing(rows)]
-        batches = map_ahead(lambda batch: self.images.take(np.array(batch)), batched(missing, self.batch_size), 1)
-        computed = (features for pixels in batches for features in self._runner(missing)(pixels))
+        computed = self._computed(missing)
         with Progress("Features", len(missing)) as progress:
             for name in self.images.facts["fingerprint"][rows].tolist():
                 if earlier := self.shelf.earlier(name):
@@ -66,7 +66,12 @@ class Extractor:
                     yield next(computed)
                     progress.advance()
 
-    def _runner(self, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def _computed(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        batches = map_ahead(lambda batch: self.images.take(np.array(batch)), batched(rows, self.batch_size), 1)
+        for features in self._runner(rows)(batches):
+            yield from features
+
+    def _runner(self, rows: np.ndarray) -> Runner:
         if self._run is None:
             to_device(self.trunk, self.device)
             if self.device.type == "cpu" and len(rows) >= _WORTH_EXPORTING:
@@ -74,5 +79,5 @@ class Extractor:
 
                 self._run = fastest_runner(self.trunk, self.images.take(rows[:2]))
             else:
-                self._run = FromPixels(self.trunk).run
+                self._run = partial(map, FromPixels(self.trunk).run)
         return self._run

@@ -1,5 +1,7 @@
 """Predicting through torch."""
 
+from collections.abc import Callable, Iterable, Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,10 @@ from cnncli.model.device import as_images, full_precision
 from cnncli.model.objective import Objective
 from cnncli.runtime.card import Card
 from cnncli.runtime.engine import cpu_batch_size
+from cnncli.runtime.parallel import Item, Result
 from cnncli.runtime.pixels import Preprocessing
+
+Runner = Callable[[Iterable[np.ndarray]], Iterator[np.ndarray]]  # from batches of pixels to a network's outputs
 
 
 class FromPixels(nn.Module):
@@ -38,6 +43,9 @@ class TorchEngine:
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return FromPixels(self.model, self.card).run(pixels)
+
+    def map(self, work: Callable[[Item], Result], batches: Iterable[Item]) -> Iterator[Result]:
+        return map(work, batches)
 
 
 def batch_size(preprocessing: Preprocessing, device: torch.device) -> int:

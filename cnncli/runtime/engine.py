@@ -1,13 +1,14 @@
 """Running an ONNX file."""
 
 import os
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
 from .card import Card
 from .errors import UserError
-from .parallel import CORES
+from .parallel import CORES, Item, Result, map_ahead
 from .pixels import Preprocessing
 
 INPUT = "images"
@@ -21,6 +22,9 @@ class Engine(Protocol):
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
 
+    def map(self, work: Callable[[Item], Result], batches: Iterable[Item]) -> Iterator[Result]:
+        """Do work that calls this engine on many batches, in order, and on as many at once as is fastest."""
+
 
 def open_session(model: str | bytes, optimize: bool = True) -> Any:
     import onnxruntime
@@ -32,8 +36,8 @@ def open_session(model: str | bytes, optimize: bool = True) -> Any:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if os.cpu_count() != CORES:  # left alone, it would take every core, also those that we may not use
         options.intra_op_num_threads = CORES
-    # Between batches, idle threads must leave their cores to the image decoders.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Idle threads must leave their cores to other batches and to the image decoders.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
@@ -55,3 +59,7 @@ class OnnxEngine:
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return self.session.run(None, {INPUT: pixels})[0]
+
+    def map(self, work: Callable[[Item], Result], batches: Iterable[Item]) -> Iterator[Result]:
+        # A batch for each core: cores that share one wait for each other after every layer.
+        return map_ahead(work, batches)

@@ -21,6 +21,8 @@ _FLIP_AXES: dict[str, list[tuple[int, ...]]] = {
     "both": [(), (1,), (2,), (1, 2)],
 }
 
+_Decoded = tuple[str | None, np.ndarray | str]  # a path, and its pixels or what is wrong with it
+
 log = logging.getLogger("cnncli")
 
 
@@ -82,13 +84,15 @@ class Predictor:
             raise UserError("The batch size must be at least 1.")
         if tta and self.card.flip == "none":
             log.warning("This model was trained without flips, so there are none to average over.")
-        decoded = chain.from_iterable(map_ahead(self._decode, batched(self._each(images), 8)))
-        for batch in batched(decoded, batch_size or self.engine.batch_size):
+
+        def run(batch: list[_Decoded]) -> tuple[list[_Decoded], Iterator[np.ndarray]]:
             readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
-            rows = iter(self.probabilities(np.stack(readable), tta) if readable else ())
+            return batch, iter(self.probabilities(np.stack(readable), tta) if readable else ())
+
+        decoded = chain.from_iterable(map_ahead(self._decode, batched(self._each(images), 8)))
+        for batch, rows in self.engine.map(run, batched(decoded, batch_size or self.engine.batch_size)):
             for path, pixels in batch:
-                failed = isinstance(pixels, str)
-                yield Prediction(path, error=str(pixels)) if failed else decider.answer(path, next(rows))
+                yield Prediction(path, error=pixels) if isinstance(pixels, str) else decider.answer(path, next(rows))
 
     def probabilities(self, pixels: np.ndarray, tta: bool = False) -> np.ndarray:
         """(batch, classes) for preprocessed uint8 pixels shaped (batch, height, width, channels)."""
@@ -100,8 +104,8 @@ class Predictor:
             return images if images.ndim == 4 else [images]
         return [images] if isinstance(images, str | bytes) or not isinstance(images, Iterable) else images
 
-    def _decode(self, sources: list[Source]) -> list[tuple[str | None, np.ndarray | str]]:
-        decoded: list[tuple[str | None, np.ndarray | str]] = []
+    def _decode(self, sources: list[Source]) -> list[_Decoded]:
+        decoded: list[_Decoded] = []
         for source in sources:
             path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
             try:

@@ -87,9 +87,10 @@ def _evaluate(engine: Engine, dataset: Dataset, split: str, logits: Tensor | Non
 def _probabilities(engine: Engine, images: Images, rows: np.ndarray, label: str) -> np.ndarray:
     parts = []
     with Progress(label, len(rows)) as progress:
-        for pixels in map_ahead(lambda batch: images.take(np.array(batch)), batched(rows, engine.batch_size), 2):
-            parts.append(engine(pixels))
-            progress.advance(len(pixels))
+        batches = map_ahead(lambda batch: images.take(np.array(batch)), batched(rows, engine.batch_size), 2)
+        for probabilities in engine.map(engine, batches):
+            parts.append(probabilities)
+            progress.advance(len(probabilities))
     return np.concatenate(parts)
 
 

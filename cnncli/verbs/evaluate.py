@@ -88,9 +88,8 @@ def score_samples(
             changed += hashes.get(samples[row].path, image.hash) != image.hash
             yield image.pixels
 
-    parts = [
-        predictor.probabilities(np.stack(batch), tta) for batch in batched(readable(), predictor.engine.batch_size)
-    ]
+    batches = map(np.stack, batched(readable(), predictor.engine.batch_size))
+    parts = list(predictor.engine.map(lambda pixels: predictor.probabilities(pixels, tta), batches))
     if not parts:
         path, error = next(iter(skipped.items()))
         raise UserError(f"None of the {len(samples):,} images can be read ({path}: {error}). If they moved, name DATA.")

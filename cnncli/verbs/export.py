@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -145,10 +145,10 @@ def _measure(content: bytes, lines: list[Line], pixels: np.ndarray) -> Measured:
         engine = OnnxEngine(file)
     samples = [line.sample(engine.card.multi_label) for line in lines]
     score = score_samples(Predictor(engine), samples, "val", [], Decider(engine.card)).scores.main
-    batch, done, started = np.resize(pixels, (engine.batch_size, *pixels.shape[1:])), 0, time.perf_counter()
-    while (seconds := time.perf_counter() - started) < 0.5:
-        done += len(engine(batch))
-    return Measured(len(content), done / seconds, score)
+    batch, started = np.resize(pixels, (engine.batch_size, *pixels.shape[1:])), time.perf_counter()
+    batches = takewhile(lambda _: time.perf_counter() < started + 0.5, repeat(batch))
+    done = sum(map(len, engine.map(engine, batches)))
+    return Measured(len(content), done / (time.perf_counter() - started), score)
 
 
 def _complete_bundle(model: Path) -> None:

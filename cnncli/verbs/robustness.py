@@ -65,14 +65,16 @@ def robustness(evaluation: Evaluation, predictor: Predictor, tta: bool = False) 
     """The evaluation's score under each change, on up to 400 of its images, evenly spread."""
     card, rows = predictor.card, evaluation.counted_rows
     rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), MOST_IMAGES)).astype(int)]
-    found: dict[tuple[str, float], list[np.ndarray]] = {}
+    found: dict[tuple[str, float], list[np.ndarray]] = {
+        (name, amount): [] for name, change in CHANGES.items() for amount in set(change.amounts) - {change.neutral}
+    }
     decoded = decode_all([evaluation.paths[row] for row in rows], card.preprocessing, "Robustness")
     for batch in batched(decoded, predictor.engine.batch_size):
         images = as_images(np.stack([np.asarray(image.pixels) for image in batch]))
-        for name, change in CHANGES.items():
-            for amount in set(change.amounts) - {change.neutral}:
-                changed = as_pixels(change.apply(images, torch.full((len(batch),), float(amount))))
-                found.setdefault((name, amount), []).append(predictor.probabilities(changed, tta))
+        changed = [as_pixels(CHANGES[name].apply(images, torch.full((len(batch),), float(n)))) for name, n in found]
+        answers = predictor.engine.map(lambda pixels: predictor.probabilities(pixels, tta), changed)
+        for parts, probabilities in zip(found.values(), answers, strict=True):
+            parts.append(probabilities)
 
     def scored(parts: list[np.ndarray]) -> float:
         return score(np.concatenate(parts), evaluation.labels[rows], card.classes).main

@@ -58,7 +58,7 @@ with scratch() as work:
 with scratch() as work:
     photos, changed = copy_of(arguments.flowers, work), set()
     for photo in rng.sample(photos, len(photos) // 20):
-        other = rng.choice(sorted(folder for folder in photo.parents[1].iterdir() if folder != photo.parent))
+        other = rng.choice(sorted({path.parent for path in photos} - {photo.parent}))
         changed.add(str(photo.rename(other / f"moved-{photo.name}")))
     run = check(work / "data")
     flagged = {f["paths"][0] for f in run.json["findings"] if f["kind"] == "wrong_label"}
