@@ -245,6 +245,7 @@ def test_label_lists_and_columns_with_a_valid_negative(table, text):
         ("file,label,split\n1.jpg,a,train\n2.jpg,b,tset\n3.jpg,a,val", ":3: .*'tset'", None),
         ("file,label\n1.jpg,é\n".encode("cp1252"), "UTF-8", None),
         ("file,label\n7.jpg,a\n8.jpg,b", "data.images", None),
+        ("file,a,a\n1.jpg,0,1\n2.jpg,1,0\n3.jpg,0,1", "same name", None),
     ],
 )
 def test_an_ambiguous_table_names_the_cause_and_the_key_that_settles_it(table, text, words, cure):
@@ -295,3 +296,37 @@ def test_a_missing_image_is_never_replaced_by_a_namesake():
     Path("d/t.csv").write_text("file,label\n0.png,cat\n1.png,dog\n")
     with pytest.raises(UserError, match="could be"):
         scan(data_at("d/t.csv"))
+
+
+def test_splits_named_in_the_config_replace_the_datas_own(pets, caplog):
+    other = folders("other", ("dog", "fox"), 2).resolve()
+    samples = scan(data_at(pets, test=str(other))).samples
+    assert {Path(sample.path) for sample in samples if sample.split == "test"} == set(other.glob("*/*"))
+    assert "own 18 test images are not used" in caplog.text
+    samples = scan(data_at(pets, val=str(pets / "test"), test=0)).samples
+    assert Counter(sample.split for sample in samples) == {"train": 90, "val": 18}
+
+
+def test_a_tables_images_can_be_grouped_by_their_folders():
+    rows = [f"{save(picture(n % 2, n), f'site{n // 2}/{n}.png')},{'ab'[n % 2]}" for n in range(4)]
+    Path("labels.csv").write_text("\n".join(["file,label", *rows]))
+    groups = [Path(sample.group).name for sample in scan(data_at("labels.csv", group="folder")).samples]
+    assert groups == ["site0", "site0", "site1", "site1"]
+
+
+def test_whatever_is_left_out_of_the_classes_is_named(caplog):
+    save(picture(0, 0), folders("d", count=4) / "loose.png")
+    Path("d/fox").mkdir()
+    for name in ("d/fox/broken.png", "d/notes/read.txt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("text")
+    folders("d", count=8, first=10)
+    assert prepared("d").classes == ["cat", "dog"]
+    assert all(words in caplog.text for words in ("in no class folder", "no images: notes", "is left of fox"))
+
+
+def test_rows_without_a_label_are_left_out_of_a_single_label_table(caplog):
+    rows = [f"{save(picture(n, 0), f'{n}.png')},{label}" for n, label in enumerate(["a", "", "b"])]
+    Path("labels.csv").write_text("\n".join(["file,label", *rows]))
+    assert counts("labels.csv", task="single") == {("train", "a"): 1, ("train", "b"): 1}
+    assert "Left out 1 row" in caplog.text

@@ -265,3 +265,26 @@ def test_norms_are_not_folded_where_something_else_reads_the_maps_before_them():
     with FoldedNorms(net, images):
         found = net(images)
     torch.testing.assert_close(found, net(images))
+
+
+def test_a_budget_too_short_for_every_image_fits_the_head_on_some_of_each_class(transfer, monkeypatch):
+    monkeypatch.setattr(features.Extractor, "seconds_per_image", lambda *_: 1000)
+    result = cnn("train", written(transfer(data={"size": 40}, augment={"flip": "both"})), "--time", "1m")
+    assert "fitting the head on 30 of 81 training images" in result.stderr
+    assert "no room for training steps" in result.stderr
+    assert cnncli.Run(Path("runs/config")).result["test"]["accuracy"] > 0.9
+
+
+def test_only_new_images_go_through_the_backbone_and_the_head_is_as_without_the_cache(transfer, monkeypatch, tmp_path):
+    settings = transfer(data={"path": str(folders("photos", count=20, first=700))}, finetune="frozen")
+    cnncli.train(settings)
+    folders("photos", count=3, first=800)
+    counts, computed = [], features.Extractor._computed
+    monkeypatch.setattr(
+        features.Extractor, "_computed", lambda *given: counts.append(len(given[1])) or computed(*given)
+    )
+    grown = last_weights(cnncli.train(settings))
+    monkeypatch.setenv("CNN_CACHE_DIR", str(tmp_path / "cold"))
+    fresh = last_weights(cnncli.train(settings))
+    assert counts == [6, 46]
+    np.testing.assert_allclose(grown["model.output.weight"], fresh["model.output.weight"], atol=1e-3)

@@ -16,7 +16,6 @@ from platformdirs import user_cache_path
 
 from cnncli.runtime.errors import UserError
 from cnncli.support import files
-from cnncli.support.machine import available_memory
 from cnncli.support.progress import log
 
 DEFAULT_LIMIT_GB = 20
@@ -63,6 +62,16 @@ class Entry:
 
     rows: np.ndarray
     index: Index
+    mapped: mmap.mmap  # what `rows` is a view of
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        # Asked for together, the rows come from disk at once, and without the neighbours that a page fault reads too.
+        if hasattr(mmap, "MADV_WILLNEED"):
+            size = self.rows[0].nbytes
+            for row in rows.tolist():
+                slack = row * size % mmap.PAGESIZE
+                self.mapped.madvise(mmap.MADV_WILLNEED, row * size - slack, size + slack)
+        return self.rows[rows]
 
 
 class Shelf:
@@ -118,9 +127,7 @@ class Shelf:
             rows = np.frombuffer(mapped, self.dtype).reshape(len(index["names"]), *self.row_shape)
         except Exception:  # missing, or damaged in any way: it is built again
             return None
-        if hasattr(mmap, "MADV_RANDOM") and rows.nbytes > available_memory() / 2:
-            mapped.madvise(mmap.MADV_RANDOM)  # reading around each shuffled row would only push others out
-        return Entry(rows, index)
+        return Entry(rows, index, mapped)
 
 
 def _arrays() -> Path:

@@ -40,12 +40,12 @@ class Images:
     preprocessing: Preprocessing
     facts: np.ndarray  # a record for each row, with the fields of `Decoded`
     errors: dict[int, str]
-    cached: np.ndarray | None
+    cached: Entry | None
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """uint8 pixels shaped (rows, height, width, channels)."""
         if self.cached is not None:
-            return self.cached[rows]
+            return self.cached.take(rows)
         return np.stack([self._decode_again(row) for row in rows])
 
     def are_among(self, names: Set[str]) -> np.ndarray:
@@ -97,7 +97,7 @@ def load_images(paths: Sequence[str], preprocessing: Preprocessing) -> Images:
             pass
     found = entry.index if entry else index()
     errors = dict(zip(found["error_rows"].tolist(), found["errors"].tolist(), strict=True))
-    return Images(paths, preprocessing, found["facts"], errors, entry.rows if entry else None)
+    return Images(paths, preprocessing, found["facts"], errors, entry)
 
 
 def _survey(

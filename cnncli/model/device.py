@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -92,7 +93,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
-        return machine.available_memory()
+        return psutil.virtual_memory().available
     torch.cuda.empty_cache()  # or what an earlier trial has released would count as used
     return torch.cuda.mem_get_info(device)[0]
 

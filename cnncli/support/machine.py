@@ -22,9 +22,3 @@ def nvidia_gpu() -> str | None:
 def rank() -> int | None:
     """This process's number in a team that a launcher started, or None."""
     return int(os.environ["RANK"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
-
-
-def available_memory() -> int:
-    import psutil
-
-    return psutil.virtual_memory().available

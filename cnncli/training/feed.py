@@ -92,7 +92,7 @@ class Feed:
         return (
             None
             if cached is None or self.team.device.type not in _OWN_MEMORY
-            else resident_copy(cached, self.team.device)
+            else resident_copy(cached.rows, self.team.device)
         )
 
     def _loaded(self, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:

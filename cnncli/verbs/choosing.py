@@ -52,9 +52,10 @@ class Survey:
 
     def __str__(self) -> str:
         kind = counted(len(self.counts), "label" if self.multi_label else "class")
+        each = " to ".join(f"{count:,}" for count in sorted({self.counts.min(), self.counts.max()}))
         return (
             f"{self.images:,} {'grey' if self.is_grey else 'colour'} images of about {self.height}x{self.width}, "
-            f"{kind} with {self.counts.min():,} to {self.counts.max():,} each"
+            f"{kind} with {each} each"
         )
 
 
