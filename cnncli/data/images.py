@@ -13,7 +13,7 @@ import PIL
 from cnncli.data.cache import Entry, Index, Shelf
 from cnncli.runtime.errors import CnnError, UnreadableImage
 from cnncli.runtime.formats import read_file
-from cnncli.runtime.parallel import batched, map_ahead
+from cnncli.runtime.parallel import THREADS, batched, map_ahead
 from cnncli.runtime.pixels import Preprocessing, load
 from cnncli.support.files import digest
 from cnncli.support.progress import Progress, log
@@ -21,6 +21,7 @@ from cnncli.support.progress import Progress, log
 _LOADER_VERSION = 1  # raise it when the same file would give other pixels
 _FACTS = np.dtype([("hash", "S32"), ("fingerprint", "S32"), ("size", "u4", 2), ("levels", "f4", 2)])
 _NOT_DEEP = (np.nan, np.nan)
+_TINY_FILE_BYTES = 6000
 
 
 class Decoded(NamedTuple):
@@ -79,11 +80,20 @@ def decode(path: str, preprocessing: Preprocessing, shelf: Shelf | None = None) 
 def decode_all(
     paths: Sequence[str], preprocessing: Preprocessing, label: str, shelf: Shelf | None = None
 ) -> Iterator[Decoded]:
-    chunks = map_ahead(lambda chunk: [decode(path, preprocessing, shelf) for path in chunk], batched(paths, 16))
+    def decode_each(chunk: list[str]) -> list[Decoded]:
+        return [decode(path, preprocessing, shelf) for path in chunk]
+
+    chunks = map_ahead(decode_each, batched(paths, 16), 1 if _are_tiny(paths) else THREADS)
     with Progress(label, len(paths)) as progress:
         for image in chain.from_iterable(chunks):
             yield image
             progress.advance()
+
+
+def _are_tiny(paths: Sequence[str]) -> bool:
+    """Decoding tiny files is nearly all Python, so that threads only fight for its lock."""
+    sample = paths[:: len(paths) // 16 + 1]
+    return all(os.path.getsize(path) < _TINY_FILE_BYTES for path in sample if os.path.isfile(path))
 
 
 def load_images(paths: Sequence[str], preprocessing: Preprocessing) -> Images:

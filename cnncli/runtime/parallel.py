@@ -11,6 +11,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = min(CORES, 16)
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -19,9 +20,7 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield batch
 
 
-def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int = min(CORES, 16)
-) -> Iterator[Result]:
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS) -> Iterator[Result]:
     """Like `map`, but working a bounded way ahead of the reader, so that memory stays flat."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
