@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -21,7 +23,7 @@ from cnncli.support.progress import Progress, log
 _LOADER_VERSION = 1  # raise it when the same file would give other pixels
 _FACTS = np.dtype([("hash", "S32"), ("fingerprint", "S32"), ("size", "u4", 2), ("levels", "f4", 2)])
 _NOT_DEEP = (np.nan, np.nan)
-_TINY_FILE_BYTES = 6000
+_TINY_FILE_BYTES, _QUICK_READ_SECONDS = 6000, 5e-4
 
 
 class Decoded(NamedTuple):
@@ -83,17 +85,21 @@ def decode_all(
     def decode_each(chunk: list[str]) -> list[Decoded]:
         return [decode(path, preprocessing, shelf) for path in chunk]
 
-    chunks = map_ahead(decode_each, batched(paths, 16), 1 if _are_tiny(paths) else THREADS)
+    chunks = map_ahead(decode_each, batched(paths, 16), _threads_for(paths))
     with Progress(label, len(paths)) as progress:
         for image in chain.from_iterable(chunks):
             yield image
             progress.advance()
 
 
-def _are_tiny(paths: Sequence[str]) -> bool:
-    """Decoding tiny files is nearly all Python, so that threads only fight for its lock."""
-    sample = paths[:: len(paths) // 16 + 1]
-    return all(os.path.getsize(path) < _TINY_FILE_BYTES for path in sample if os.path.isfile(path))
+def _threads_for(paths: Sequence[str]) -> int:
+    """Decoding tiny files is nearly all Python, so threads only fight for its lock, unless they wait for storage."""
+    sample, started = paths[:: len(paths) // 16 + 1], time.perf_counter()
+    with suppress(UnreadableImage):
+        are_tiny = all(len(read_file(path)) < _TINY_FILE_BYTES for path in sample)
+        if are_tiny and time.perf_counter() - started < _QUICK_READ_SECONDS * len(sample):
+            return 1
+    return THREADS
 
 
 def load_images(paths: Sequence[str], preprocessing: Preprocessing) -> Images:

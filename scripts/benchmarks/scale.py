@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -30,14 +31,24 @@ def generate(folder: Path, count: int, side: int) -> Path:
     return folder
 
 
+def drop_from_memory(paths: Iterable[Path]) -> None:
+    """So that they are read from the disk, however long ago they were written. It needs Linux."""
+    os.sync()
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def megabytes(memory: list[tuple[float, int]], start: float = 0, end: float = 1) -> str:
     return f"{max(size for _, size in memory[int(start * len(memory)) : int(end * len(memory))]) / 1e6:,.0f} MB"
 
 
-def growth(work: Path) -> None:
+def growth(work: Path, images: Path) -> None:
     (config := work / "stack.yaml").write_text(STACK % 16)
     for count in (100_000, 1_000_000):
-        data = generate(work / f"data{count}", count, 16)
+        if not (data := images / str(count)).exists():
+            generate(data, count, 16)
+        drop_from_memory(data.rglob("*.bmp"))
         run = train(config, work / f"run{count}", f"data.path={data}", watch_memory=True)
         show(f"Training on {count:,} images: {run.seconds:.0f} s, at most {megabytes(run.memory)}")
         if count == 100_000:
@@ -63,10 +74,9 @@ def beyond_memory(work: Path, group: Path) -> None:
     config.write_text(STACK.replace("stride: 2", "kernel: 4, stride: 4").replace("256", "32") % 224)
     settings = f"data.path={generate(work / 'data', 27_000, 16)}", "train.epochs=2"
     free = train(config, work / "free", *settings, cache=work / "cache")
-    for rows in (work / "cache").rglob("*.rows"):
-        with rows.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        show(f"Cache: {rows.stat().st_size / 1e9:.2f} GB")
+    (rows,) = (work / "cache").rglob("*.rows")
+    drop_from_memory([rows])
+    show(f"Cache: {rows.stat().st_size / 1e9:.2f} GB")
     enter = "sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', group
     flags = [word for setting in settings for word in ("--set", setting)]
     held = timed(*enter, *CNN, "train", config, "--out", work / "held", *flags, cache=work / "cache")
@@ -79,10 +89,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["growth", "flat", "beyond-memory"])
     parser.add_argument("--cgroup", type=Path, help="for beyond-memory, on Linux: a control group limited to 1 GB")
+    parser.add_argument("--keep", type=Path, help="for growth: a folder that keeps the generated images for next time")
     arguments = parser.parse_args()
     describe_machine()
     with scratch() as folder:
         if arguments.part == "beyond-memory":
             beyond_memory(folder, arguments.cgroup)
+        elif arguments.part == "growth":
+            growth(folder, arguments.keep or folder)
         else:
-            {"growth": growth, "flat": flat}[arguments.part](folder)
+            flat(folder)
