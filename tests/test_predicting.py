@@ -23,6 +23,7 @@ import cnncli
 from cnncli import UnreadableImage, UserError
 from cnncli.model import exporting
 from cnncli.runtime.engine import OnnxEngine
+from cnncli.runtime.parallel import THREADS
 
 # Runs a module with every installed package hidden but the named ones.
 ONLY = """
@@ -112,6 +113,12 @@ def test_streaming_reads_only_a_little_ahead(run):
     endless = (np.zeros((4, 4), np.uint8) for _ in taken)
     assert len(list(islice(cnncli.load(run).stream(endless, batch_size=2), 10))) == 10
     assert next(taken) < 500
+
+
+def test_streaming_at_the_default_batch_size_reads_two_batches_ahead_for_each_thread(run):
+    predictor, taken = cnncli.load(run), count()
+    next(predictor.stream(np.zeros((4, 4), np.uint8) for _ in taken))
+    assert next(taken) <= (2 * THREADS + 1) * (predictor.engine.batch_size + 8)  # files are decoded in eights
 
 
 def test_answers_keep_their_order_when_an_early_batch_is_slow(run, monkeypatch):

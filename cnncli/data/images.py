@@ -51,6 +51,10 @@ class Images:
             return self.cached.take(rows)
         return np.stack([self._decode_again(row) for row in rows])
 
+    def batches(self, rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
+        """These rows' pixels in order, read a little ahead of their use."""
+        return map_ahead(lambda batch: self.take(np.array(batch)), batched(rows, size), 2)
+
     def are_among(self, names: Set[str]) -> np.ndarray:
         """Which rows have one of these hashes or fingerprints."""
         known = np.array(list(names), "S32")

@@ -12,7 +12,6 @@ from cnncli.data.cache import Shelf
 from cnncli.data.images import Images
 from cnncli.model.inference import FromPixels, Runner, batch_size, to_device
 from cnncli.model.store import checksum
-from cnncli.runtime.parallel import batched, map_ahead
 from cnncli.support.files import digest
 from cnncli.support.progress import Progress
 
@@ -67,8 +66,7 @@ class Extractor:
                     progress.advance()
 
     def _computed(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        batches = map_ahead(lambda batch: self.images.take(np.array(batch)), batched(rows, self.batch_size), 1)
-        for features in self._runner(rows)(batches):
+        for features in self._runner(rows)(self.images.batches(rows, self.batch_size)):
             yield from features
 
     def _runner(self, rows: np.ndarray) -> Runner:

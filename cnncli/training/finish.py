@@ -20,7 +20,6 @@ from cnncli.runs.opening import SOURCE_KEY, find_model, open_engine
 from cnncli.runs.split_file import read_split, splits_by_content
 from cnncli.runtime.decision import Decider
 from cnncli.runtime.engine import Engine, OnnxEngine
-from cnncli.runtime.parallel import batched, map_ahead
 from cnncli.scoring.evaluation import Evaluation
 from cnncli.scoring.metrics import marks, score
 from cnncli.support import files
@@ -87,8 +86,7 @@ def _evaluate(engine: Engine, dataset: Dataset, split: str, logits: Tensor | Non
 def _probabilities(engine: Engine, images: Images, rows: np.ndarray, label: str) -> np.ndarray:
     parts = []
     with Progress(label, len(rows)) as progress:
-        batches = map_ahead(lambda batch: images.take(np.array(batch)), batched(rows, engine.batch_size), 2)
-        for probabilities in engine.map(engine, batches):
+        for probabilities in engine.map(engine, images.batches(rows, engine.batch_size)):
             parts.append(probabilities)
             progress.advance(len(probabilities))
     return np.concatenate(parts)
