@@ -13,22 +13,22 @@ from typing import TYPE_CHECKING, Any
 from cnncli.runtime.errors import CnnError, UnreadableImage, UserError
 
 if TYPE_CHECKING:
+    from cnncli.analysis.check import check
+    from cnncli.analysis.evaluate import evaluate
+    from cnncli.analysis.explain import explain
+    from cnncli.analysis.robustness import robustness
+    from cnncli.analysis.similar import similar
+    from cnncli.api.describe import build, preview, summary
+    from cnncli.api.export import export
+    from cnncli.api.folds import cross_validate
+    from cnncli.api.init import init
+    from cnncli.api.predict import load
+    from cnncli.api.runs import list_runs
+    from cnncli.api.sweep import sweep
+    from cnncli.api.train import Interrupted, train
     from cnncli.runs.folder import Run
     from cnncli.runtime.decision import Prediction
     from cnncli.runtime.predictor import Predictor
-    from cnncli.verbs.check import check
-    from cnncli.verbs.describe import build, preview, summary
-    from cnncli.verbs.evaluate import evaluate
-    from cnncli.verbs.explain import explain
-    from cnncli.verbs.export import export
-    from cnncli.verbs.folds import cross_validate
-    from cnncli.verbs.init import init
-    from cnncli.verbs.predict import load
-    from cnncli.verbs.robustness import robustness
-    from cnncli.verbs.runs import list_runs
-    from cnncli.verbs.similar import similar
-    from cnncli.verbs.sweep import sweep
-    from cnncli.verbs.train import Interrupted, train
 
 __all__ = [
     "CnnError", "Interrupted", "Prediction", "Predictor", "Run", "UnreadableImage", "UserError", "build", "check",
@@ -36,26 +36,25 @@ __all__ = [
     "similar", "summary", "sweep", "train",
 ]  # fmt: skip
 
-# The rest live in the verb of their own name.
-_HOMES = {
-    "Interrupted": "verbs.train",
+_MODULES = {
+    **{name: f"analysis.{name}" for name in ("check", "evaluate", "explain", "robustness", "similar")},
+    **{name: f"api.{name}" for name in ("export", "init", "sweep", "train")},
+    **dict.fromkeys(("build", "preview", "summary"), "api.describe"),
+    "Interrupted": "api.train",
     "Prediction": "runtime.decision",
     "Predictor": "runtime.predictor",
     "Run": "runs.folder",
-    "build": "verbs.describe",
-    "cross_validate": "verbs.folds",
-    "list_runs": "verbs.runs",
-    "load": "verbs.predict",
-    "preview": "verbs.describe",
-    "summary": "verbs.describe",
+    "cross_validate": "api.folds",
+    "list_runs": "api.runs",
+    "load": "api.predict",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(f"module 'cnncli' has no attribute {name!r}")
-        return getattr(import_module(f"cnncli.{_HOMES.get(name, f'verbs.{name}')}"), name)
+        return getattr(import_module(f"cnncli.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

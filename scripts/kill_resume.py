@@ -61,7 +61,7 @@ def main(kills: int, seed: int) -> int:
     context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     if os.name != "nt":
         context.set_forkserver_preload(
-            ["cnncli.training.session", "cnncli.training.finish", "cnncli.verbs.train", "torch._dynamo"]
+            ["cnncli.training.session", "cnncli.training.finish", "cnncli.api.train", "torch._dynamo"]
         )
     rng, stages, failures = random.Random(seed), Counter(), 0
 

@@ -39,7 +39,7 @@ def run(pets, tmp_path_factory):
 @pytest.fixture
 def quick(monkeypatch):
     """Train without drawing charts, which takes longer than these small runs do."""
-    from cnncli.pictures import charts
+    from cnncli.reports import charts
 
     monkeypatch.setattr(charts, "curve", lambda *_: b"")
     monkeypatch.setattr(charts, "calibration", lambda *_: b"")
@@ -50,7 +50,7 @@ def quick(monkeypatch):
 @pytest.fixture(scope="session")
 def backbone_weights():
     from cnncli.layers.kinds import Pretrained
-    from cnncli.model.backbones import weights_file
+    from cnncli.nn.backbones import weights_file
 
     try:
         return weights_file(Pretrained(name=BACKBONE))

@@ -11,6 +11,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from cnncli.cli import app
+from cnncli.training.learner import Learner
 
 ROOT = Path(__file__).resolve().parents[1]
 CNN = [sys.executable, "-m", "cnncli"]
@@ -89,3 +90,23 @@ def scalars(folder, tag):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     return [(event.step, event.value) for event in EventAccumulator(str(folder)).Reload().Scalars(tag)]
+
+
+class Crash(BaseException):
+    pass
+
+
+def at_step(monkeypatch, number, act):
+    step = Learner.step
+
+    def hooked(self, batch, rate, position):
+        step(self, batch, rate, position)
+        if position.step == number:
+            monkeypatch.setattr(Learner, "step", step)
+            act(self)
+
+    monkeypatch.setattr(Learner, "step", hooked)
+
+
+def crash(_):
+    raise Crash

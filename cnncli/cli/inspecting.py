@@ -42,7 +42,7 @@ def summary(
     form: AsFormat = Format.text,
 ) -> None:
     """Show each layer's shape, parameters and cost."""
-    from cnncli.verbs.describe import summary
+    from cnncli.api.describe import summary
 
     layers = summary(source, classes, overrides=set_ or ())
     parameters, multiply_adds = sum(row.parameters for row in layers), sum(row.multiply_adds for row in layers)
@@ -70,7 +70,7 @@ def preview(
     form: AsFormat = Format.text,
 ) -> None:
     """Draw training images as the network will see them."""
-    from cnncli.verbs.describe import preview
+    from cnncli.api.describe import preview
 
     path = save_picture(preview(source, count, overrides=set_ or ()), out or RUNS / "preview.png")
     return say_json({"picture": path}) if form is Format.json else say(f"Wrote {path}.")
@@ -90,9 +90,9 @@ def check(
     """Find unreadable files, duplicates, leaks and wrong labels."""
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, and {out} does not.")
-    from cnncli.pictures.pages import render
+    from cnncli.analysis.check import KINDS, check
+    from cnncli.reports.pages import render
     from cnncli.support import files
-    from cnncli.verbs.check import KINDS, check
 
     found = check(source, overrides=set_ or (), labels=labels, device=device)
     files.write(out, render("check", title=f"Check of {source}", checkup=found, kinds=KINDS, most=_MOST_ON_THE_PAGE))
@@ -129,7 +129,7 @@ def explain(
     from cnncli.runs.opening import find_model
 
     stored = find_model(model)
-    from cnncli.verbs.explain import explain
+    from cnncli.analysis.explain import explain
 
     found = explain(image, model=stored.file, label=label)
     path = save_picture(found.picture, out or stored.folder / f"explain-{image.stem}.png", image)
@@ -153,7 +153,7 @@ def similar(
     from cnncli.runs.opening import find_model
 
     stored = find_model(model)
-    from cnncli.verbs.similar import similar
+    from cnncli.analysis.similar import similar
 
     found = similar(image, model=stored.file, top=top, device=device)
     path = save_picture(found.picture, out or stored.folder / f"similar-{image.stem}.png", image)
@@ -165,7 +165,7 @@ def similar(
 
 def runs(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = RUNS, form: AsFormat = Format.text) -> None:
     """Compare runs."""
-    from cnncli.verbs.runs import list_runs
+    from cnncli.api.runs import list_runs
 
     found = list_runs(folder)
     if form is Format.json:

@@ -41,7 +41,7 @@ def train(
     if folds:
         if source is None or start_from or processes > 1 or machine.rank() is not None:
             raise UserError("--folds takes a config or data, in one process, without --from.")
-        from cnncli.verbs.folds import cross_validate
+        from cnncli.api.folds import cross_validate
 
         result = cross_validate(
             source, folds, out=resume or out, overrides=overrides, device=device, resume=bool(resume)
@@ -60,7 +60,7 @@ def train(
             "For a model to use, train once more without --folds.",
         )
 
-    from cnncli.verbs.train import train
+    from cnncli.api.train import train
 
     run = train(
         source, out=out, overrides=overrides, resume=resume, start_from=start_from, device=device, processes=processes
@@ -96,7 +96,7 @@ def init(
     form: AsFormat = Format.text,
 ) -> None:
     """Write a commented config that suits the data."""
-    from cnncli.verbs.init import init
+    from cnncli.api.init import init
 
     path = init(data, out, scratch=scratch, overrides=settings(set_, train_time=time), device=device)
     if form is Format.json:
@@ -119,7 +119,7 @@ def sweep(
     form: AsFormat = Format.text,
 ) -> None:
     """Search for better settings."""
-    from cnncli.verbs.sweep import sweep
+    from cnncli.api.sweep import sweep
 
     result = sweep(
         source, out=out, overrides=settings(set_, sweep_trials=trials, sweep_time=time), storage=storage, device=device

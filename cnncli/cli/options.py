@@ -95,7 +95,7 @@ def begin_csv() -> None:
 
 
 def save_picture(picture: "Image", out: Path, source: Path | None = None) -> Path:
-    from cnncli.pictures.sheets import encoded
+    from cnncli.reports.contact_sheets import encoded
     from cnncli.support import files
 
     kind = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}.get(out.suffix.lower())

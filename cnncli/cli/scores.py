@@ -9,7 +9,7 @@ from cnncli.scoring.metrics import most_confused
 from cnncli.support.text import table
 
 if TYPE_CHECKING:
-    from cnncli.verbs.robustness import Robustness
+    from cnncli.analysis.robustness import Robustness
 
 _MOST_CLASSES_IN_A_MATRIX = 20
 

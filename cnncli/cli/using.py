@@ -46,7 +46,7 @@ def predict(
     form: AsListFormat = ListFormat.text,
 ) -> None:
     """Name what images show."""
-    from cnncli.verbs.predict import copy_sorted, open_job
+    from cnncli.api.predict import copy_sorted, open_job
 
     predictor, paths, count = open_job(images, model, device, skip=copy_to)
     card, failures = predictor.card, 0
@@ -133,11 +133,11 @@ def evaluate(
     form: AsFormat = Format.text,
 ) -> None:
     """Score a model on labelled images."""
+    from cnncli.analysis.evaluate import evaluate, write_report
+    from cnncli.api.predict import load
     from cnncli.cli import scores
     from cnncli.runs.opening import find_model
     from cnncli.support import files
-    from cnncli.verbs.evaluate import evaluate, write_report
-    from cnncli.verbs.predict import load
 
     if out and not (report or robustness):
         raise UserError("--out names the file for --report or --robustness. For a row for each image, use --csv.")
@@ -156,8 +156,8 @@ def evaluate(
     )
     text, fields, written = scores.evaluation_text(result, by_threshold), result.to_json(by_threshold), {}
     if robustness and predictor:
-        from cnncli.pictures import charts
-        from cnncli.verbs.robustness import robustness as measure
+        from cnncli.analysis.robustness import robustness as measure
+        from cnncli.reports import charts
 
         fields["robustness"] = found = measure(result, predictor, tta)
         written["chart"] = chart = out.with_suffix(".png") if out else stored.folder / "robustness.png"
@@ -201,7 +201,7 @@ def export(
     """Write the model as ONNX, checked against torch."""
     if max_drop is not None and not int8:
         raise UserError("--max-drop applies to --int8 only.")
-    from cnncli.verbs.export import export
+    from cnncli.api.export import export
 
     result = export(
         model, out=out, bundle=bundle, int8=int8, max_drop=1.0 if max_drop is None else max_drop, images=images

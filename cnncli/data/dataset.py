@@ -7,8 +7,8 @@ import numpy as np
 
 from cnncli.config.schema import DEFAULT_VAL, Data
 from cnncli.data import splits
-from cnncli.data.folders import EXPECTED_LAYOUT
 from cnncli.data.images import Images, load_images
+from cnncli.data.layouts.folders import EXPECTED_LAYOUT
 from cnncli.data.manifest import SPLITS, Manifest, Sample, class_counts, encode, sorted_classes
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.pixels import Preprocessing

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from cnncli.config.loading import NAMED_DATA
 from cnncli.config.schema import Data
-from cnncli.data.archives import find_archives, read_archives
-from cnncli.data.folders import EXPECTED_LAYOUT, are_mere_stores, read_folders
+from cnncli.data.layouts.archives import find_archives, read_archives
+from cnncli.data.layouts.folders import EXPECTED_LAYOUT, are_mere_stores, read_folders
+from cnncli.data.layouts.named import named_folder
+from cnncli.data.layouts.tables import TABLE_SUFFIXES, read_table
 from cnncli.data.manifest import Manifest, Sample, canonical, split_named
-from cnncli.data.named import named_folder
-from cnncli.data.tables import TABLE_SUFFIXES, read_table
 from cnncli.data.tree import read_tree
 from cnncli.layers.options import Mistake
 from cnncli.runtime.errors import UserError, listed, suggest

@@ -77,14 +77,14 @@ def open_engine(stored: Stored, device: str = "auto", images: int = LARGE_JOB - 
         return engine
     wants_gpu = device == "auto" and images >= LARGE_JOB and machine.nvidia_gpu() and importlib.util.find_spec("torch")
     if wants_gpu:
-        from cnncli.model.device import choose_device
+        from cnncli.nn.device import choose_device
 
         device = str(choose_device())
     if device in ("auto", "cpu") and (twin := _onnx_twin(stored.file, images > _HANDFUL)):
         return twin
-    from cnncli.model.device import choose_device
-    from cnncli.model.inference import TorchEngine
-    from cnncli.model.store import load_model
+    from cnncli.nn.device import choose_device
+    from cnncli.nn.inference import TorchEngine
+    from cnncli.nn.store import load_model
 
     return TorchEngine(*load_model(stored.file), choose_device(device))
 

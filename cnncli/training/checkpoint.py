@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
-from cnncli.model.store import load_tensors, save_tensors
+from cnncli.nn.store import load_tensors, save_tensors
 from cnncli.runs.folder import Run
 from cnncli.runtime.card import Card
 from cnncli.runtime.errors import UserError

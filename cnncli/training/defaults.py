@@ -7,7 +7,7 @@ from torch import nn
 from cnncli.config.schema import DEFAULT_SIZE, Config
 from cnncli.layers import kinds
 from cnncli.layers.options import pair
-from cnncli.model import backbones
+from cnncli.nn import backbones
 from cnncli.runtime.pixels import Preprocessing
 
 _LEAST_STEPS = 300

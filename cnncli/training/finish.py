@@ -10,11 +10,11 @@ from torch import Tensor
 from cnncli.data.dataset import Dataset
 from cnncli.data.images import Images, load_images
 from cnncli.layers.summary import summarize
-from cnncli.model.exporting import ExportFailed, export
-from cnncli.model.inference import TorchEngine
-from cnncli.model.objective import Objective
-from cnncli.model.store import load_model, steps_of
-from cnncli.pictures import charts, pages
+from cnncli.nn.export import ExportFailed, export
+from cnncli.nn.inference import TorchEngine
+from cnncli.nn.objective import Objective
+from cnncli.nn.store import load_model, steps_of
+from cnncli.reports import charts, pages
 from cnncli.runs.folder import Run
 from cnncli.runs.opening import SOURCE_KEY, find_model, open_engine
 from cnncli.runs.split_file import read_split, splits_by_content

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cnncli.model.objective import Objective
+from cnncli.nn.objective import Objective
 
 FOLDS = 5
 

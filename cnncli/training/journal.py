@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from cnncli.config.schema import Train
-from cnncli.model.objective import Objective
-from cnncli.model.store import save_model
+from cnncli.nn.objective import Objective
+from cnncli.nn.store import save_model
 from cnncli.runs.board import Board
 from cnncli.runs.folder import Run
 from cnncli.runtime.card import Card

@@ -14,10 +14,10 @@ import psutil
 import torch
 from torch import distributed
 
-from cnncli.model.device import choose_device
+from cnncli.nn.device import choose_device
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support import machine
-from cnncli.training.team import Distributed, Team
+from cnncli.training.distributed import Distributed, Team
 
 _STORE_VARIABLE = "CNN_TEAM_STORE"
 

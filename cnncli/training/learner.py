@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cnncli.config.schema import Train
-from cnncli.model.backbones import Backbone
-from cnncli.model.device import autocast, is_out_of_memory
-from cnncli.model.folding import FoldedNorms
-from cnncli.model.objective import Objective
+from cnncli.nn.backbones import Backbone
+from cnncli.nn.device import autocast, is_out_of_memory
+from cnncli.nn.folding import FoldedNorms
+from cnncli.nn.objective import Objective
 from cnncli.support.progress import log
-from cnncli.training.feed import Batch
+from cnncli.training.batches import Batch
+from cnncli.training.distributed import Team
 from cnncli.training.optimizers import load_optimizer_state, make_optimizers, optimizer_state
 from cnncli.training.schedule import Position
-from cnncli.training.team import Team
 
 _NORM_MOMENTUM = 0.1
 _SECONDS_TO_REPAY_COMPILING = 300

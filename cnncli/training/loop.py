@@ -5,7 +5,7 @@ import time
 
 from cnncli.support.progress import Progress, log
 from cnncli.training import interrupts
-from cnncli.training.feed import Feed
+from cnncli.training.batches import Feed
 from cnncli.training.journal import Journal
 from cnncli.training.learner import Learner
 from cnncli.training.role import OnEpoch

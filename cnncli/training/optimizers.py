@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cnncli.config.schema import Train
-from cnncli.model.backbones import Backbone
+from cnncli.nn.backbones import Backbone
 from cnncli.training.muon import Muon
 
 _FIRST_BLOCK_SHARE = 0.1

@@ -5,10 +5,10 @@ from PIL import Image
 
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset
-from cnncli.model.augment import Draws, augment
-from cnncli.model.device import as_images, as_pixels
-from cnncli.model.objective import Objective
-from cnncli.pictures.sheets import Strip, sheet
+from cnncli.nn.augment import Draws, augment
+from cnncli.nn.device import as_images, as_pixels
+from cnncli.nn.objective import Objective
+from cnncli.reports.contact_sheets import Strip, sheet
 
 _COLUMNS = 8
 

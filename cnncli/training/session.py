@@ -12,13 +12,13 @@ from cnncli.data.dataset import Dataset, Earlier, prepare, training_classes
 from cnncli.data.manifest import Manifest
 from cnncli.layers.options import Mistake
 from cnncli.layers.stack import Step
-from cnncli.model import backbones
-from cnncli.model.builder import assemble, plan
-from cnncli.model.device import as_images, choose_precision, tune_for_training
-from cnncli.model.inference import to_device
-from cnncli.model.objective import Objective
-from cnncli.model.store import read_card
-from cnncli.pictures.sheets import encoded
+from cnncli.nn import backbones
+from cnncli.nn.builder import assemble, plan
+from cnncli.nn.device import as_images, choose_precision, tune_for_training
+from cnncli.nn.inference import to_device
+from cnncli.nn.objective import Objective
+from cnncli.nn.store import read_card
+from cnncli.reports.contact_sheets import encoded
 from cnncli.runs.folder import Run
 from cnncli.runs.split_file import changes_since, read_split, splits_by_content, write_split
 from cnncli.runtime.card import Card
@@ -27,8 +27,9 @@ from cnncli.support import files
 from cnncli.support.progress import log
 from cnncli.support.text import counted
 from cnncli.training import defaults, transfer
+from cnncli.training.batches import Feed
 from cnncli.training.checkpoint import Checkpoint, read_checkpoint
-from cnncli.training.feed import Feed
+from cnncli.training.distributed import Team
 from cnncli.training.journal import Journal
 from cnncli.training.learner import Learner, part_of
 from cnncli.training.loop import fit
@@ -36,7 +37,6 @@ from cnncli.training.preview import augmented_sheet
 from cnncli.training.role import Role
 from cnncli.training.schedule import Clock, Position
 from cnncli.training.start import check_fit, first_model
-from cnncli.training.team import Team
 
 
 def train_run(run: Run, config: Config, manifest: Manifest, team: Team, started: float, role: Role) -> None:

@@ -13,15 +13,15 @@ from cnncli.layers.modules import Whitening
 from cnncli.layers.options import Mistake
 from cnncli.layers.stack import Step, walk
 from cnncli.layers.summary import activation_values
-from cnncli.model.builder import assemble
-from cnncli.model.device import as_images, free_memory
-from cnncli.model.objective import Objective
-from cnncli.model.store import load_model
+from cnncli.nn.builder import assemble
+from cnncli.nn.device import as_images, free_memory
+from cnncli.nn.objective import Objective
+from cnncli.nn.store import load_model
 from cnncli.runs.folder import Run
 from cnncli.runtime.errors import UserError
 from cnncli.support.text import byte_size
 from cnncli.training.defaults import batch_size_for
-from cnncli.training.team import Team
+from cnncli.training.distributed import Team
 
 _BYTES_PER_WEIGHT = 24  # itself, its gradient, two moments, and copies while saving
 

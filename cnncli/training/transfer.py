@@ -19,11 +19,11 @@ from cnncli.data import splits
 from cnncli.data.dataset import Dataset
 from cnncli.layers import kinds
 from cnncli.layers.stack import Step
-from cnncli.model.cutting import After, Before, find_cut
-from cnncli.model.device import as_images
-from cnncli.model.features import Extractor
-from cnncli.model.inference import to_device
-from cnncli.model.objective import Objective
+from cnncli.nn.cutting import After, Before, find_cut
+from cnncli.nn.device import as_images
+from cnncli.nn.features import Extractor
+from cnncli.nn.inference import to_device
+from cnncli.nn.objective import Objective
 from cnncli.runs.folder import Run
 from cnncli.runtime.parallel import batched
 from cnncli.scoring.metrics import score

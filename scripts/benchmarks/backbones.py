@@ -9,9 +9,9 @@ from pathlib import Path
 from measure import describe_machine, scratch, show
 
 import cnncli
+from cnncli.api.choosing import LADDER
 from cnncli.config.schema import Data
 from cnncli.data.sources import scan
-from cnncli.verbs.choosing import LADDER
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="+", help="folders or tables; add :N to take N images (by default 500)")

@@ -75,7 +75,7 @@ def scratch() -> Iterator[Path]:
 
 def describe_machine() -> bool:
     """Print it, and return whether it has native bf16."""
-    probe = "from cnncli.model.device import *; print(torch.__version__, choose_precision('auto', torch.device('cpu')))"
+    probe = "from cnncli.nn.device import *; print(torch.__version__, choose_precision('auto', torch.device('cpu')))"
     version, precision = timed(sys.executable, "-c", probe).output.split()
     bf16 = "native bf16" if precision == "bf16" else "no native bf16"
     show(f"{platform.platform(terse=True)}, {platform.machine()}, {os.cpu_count()} cores, {bf16}, torch {version}\n")

@@ -12,7 +12,7 @@ import yaml
 from measure import CONFIGS, describe_machine, epochs, scratch, show, train
 
 import cnncli
-from cnncli.model.device import tune_for_training
+from cnncli.nn.device import tune_for_training
 
 TORCH_ALONE = "import torch; torch.optim.AdamW(torch.nn.Linear(1, 1).parameters()); print('ready', flush=True)"
 FIRST_STEP = """

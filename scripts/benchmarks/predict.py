@@ -9,7 +9,7 @@ from statistics import median
 import torch
 from measure import CNN, HERE, describe_machine, large_photo, scratch, show, timed
 
-from cnncli.model.store import load_model
+from cnncli.nn.store import load_model
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("photos", type=Path, help="a folder of 2,000 JPEGs")

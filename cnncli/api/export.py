@@ -1,0 +1,163 @@
+"""Taking a model elsewhere: as ONNX, as 8-bit ONNX, or as a bundle that predicts without torch."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from itertools import islice, repeat, takewhile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cnncli import runtime
+from cnncli.analysis.evaluate import score_samples
+from cnncli.data.images import decode_all
+from cnncli.data.tree import find_images
+from cnncli.nn import export as exporting
+from cnncli.nn.store import load_model
+from cnncli.runs.opening import SOURCE_KEY, ModelSource, find_model
+from cnncli.runs.split_file import Line, read_split
+from cnncli.runtime.card import Card
+from cnncli.runtime.decision import Decider
+from cnncli.runtime.engine import OnnxEngine
+from cnncli.runtime.errors import CnnError, UserError
+from cnncli.runtime.predictor import Predictor
+from cnncli.support import files
+
+_CHECK_IMAGES, _CALIBRATION_IMAGES = 16, 128
+
+_BUNDLE_README = """# An image classifier
+
+    pip install -r requirements.txt
+    python -m predictor reference.png
+
+Run that in this folder. It should print what reference.json holds, to within 0.001. In Python:
+
+    from predictor.engine import OnnxEngine
+    from predictor.predictor import Predictor
+
+    for answer in Predictor(OnnxEngine("model.onnx")).predict(["photo.jpg"]):
+        print(answer.label, answer.probabilities)
+
+HEIC photos also need `pip install pi-heif`.
+"""
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Measured:
+    bytes: int
+    images_per_second: float
+    score: float  # accuracy, or mAP
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    difference: float  # the largest in any probability, between the 32-bit export and torch
+    checked_images: int
+    fp32: Measured | None = None  # these three only for int8
+    int8: Measured | None = None
+    scored_images: int = 0
+
+
+def export(
+    model: ModelSource = None,
+    *,
+    out: PathLike | None = None,
+    bundle: PathLike | None = None,
+    int8: bool = False,
+    max_drop: float = 1.0,
+    images: PathLike | None = None,
+) -> Exported:
+    """Write an ONNX file, checked against the torch model on real images.
+
+    Args:
+        model: A run or its weights file; by default the newest finished run.
+        out: The file. By default `model.onnx` (or `model.int8.onnx`) beside the weights.
+        bundle: In place of a file, a new folder with the model and a predictor that needs no torch.
+        int8: Quantise, calibrating on the run's training images and scoring on its validation images.
+        max_drop: Refuse an int8 model that loses more than this many points.
+        images: Images to check on, in place of the run's own.
+    """
+    stored = find_model(model)
+    weights, lines = stored.weights("export"), read_split(stored.run) if stored.run else []
+    target = _target(weights, out, bundle, int8)
+    held_out = [line for line in lines if line.split == "val"] or [line for line in lines if line.split == "test"]
+    if int8 and not held_out:
+        raise UserError("--int8 needs the model's run, with validation images to measure the loss on.")
+    network, card = load_model(weights)
+    paths = (
+        list(islice(find_images([os.fspath(images)]), 1000)) if images else [line.path for line in held_out or lines]
+    )
+    pixels = _some_pixels(paths, card, _CHECK_IMAGES)
+    source = {} if int8 else {SOURCE_KEY: files.file_digest(weights)}  # an int8 file never stands in for the weights
+    content, difference = exporting.export(network, card, pixels, source)
+    result = Exported(target, difference, len(pixels))
+    if int8:
+        from cnncli.nn.quantize import quantize
+
+        training = _some_pixels([line.path for line in lines if line.split == "train"], card, _CALIBRATION_IMAGES)
+        before = _measure(content, held_out, pixels)
+        after = _measure(content := quantize(content, training[:, None]), held_out, pixels)
+        if (drop := 100 * (before.score - after.score)) > max_drop + 1e-9:
+            raise CnnError(
+                f"int8 loses {drop:.1f} points ({before.score:.1%} to {after.score:.1%} on {len(held_out):,} images), "
+                f"over the {max_drop:g} allowed, so nothing was written. --max-drop {np.ceil(drop):g} accepts that."
+            )
+        result = Exported(target, difference, len(pixels), before, after, len(held_out))
+    files.write(target, content)
+    if bundle:
+        _complete_bundle(target)
+    return result
+
+
+def _target(weights: Path, out: PathLike | None, bundle: PathLike | None, int8: bool) -> Path:
+    if bundle:
+        if out:
+            raise UserError("--bundle names where the model goes, so it takes no --out.")
+        if Path(bundle).is_file() or (Path(bundle).exists() and any(Path(bundle).iterdir())):
+            raise UserError(f"{bundle} exists already, and is never overwritten. Name a new folder.")
+        return Path(bundle, "model.onnx")
+    target = Path(out) if out else weights.with_suffix(".int8.onnx" if int8 else ".onnx")
+    if target.suffix.lower() != ".onnx":
+        raise UserError(f"--out must end in .onnx, and {target} does not.")
+    if int8 and target.resolve() == weights.with_suffix(".onnx").resolve():
+        raise UserError(f"{target} is the run's own full-precision export. Give the int8 file another name.")
+    return target
+
+
+def _some_pixels(paths: list[str], card: Card, count: int) -> np.ndarray:
+    chosen = [paths[row] for row in np.random.default_rng(0).permutation(len(paths))[:count]]
+    found = [image.pixels for image in decode_all(chosen, card.preprocessing, "Reading") if image.pixels is not None]
+    if not found:
+        raise UserError("An export is checked on real images, and the run's are not at hand. Name some in --images.")
+    return np.stack(found)
+
+
+def _measure(content: bytes, lines: list[Line], pixels: np.ndarray) -> Measured:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        (file := Path(folder, "model.onnx")).write_bytes(content)
+        engine = OnnxEngine(file)
+    samples = [line.sample(engine.card.multi_label) for line in lines]
+    score = score_samples(Predictor(engine), samples, "val", [], Decider(engine.card)).scores.main
+    batch, started = np.resize(pixels, (engine.batch_size, *pixels.shape[1:])), time.perf_counter()
+    batches = takewhile(lambda _: time.perf_counter() < started + 0.5, repeat(batch))
+    done = sum(map(len, engine.map(engine, batches)))
+    return Measured(len(content), done / (time.perf_counter() - started), score)
+
+
+def _complete_bundle(model: Path) -> None:
+    folder = model.parent
+    shutil.copytree(Path(runtime.__file__).parent, folder / "predictor", ignore=shutil.ignore_patterns("__pycache__"))
+    files.write(folder / "requirements.txt", "numpy>=2\nonnxruntime>=1.20\npillow>=11.3\n")
+    files.write(folder / "README.md", _BUNDLE_README)
+    # Generated, so that no one's training image travels with the model.
+    colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+    Image.fromarray(colours).resize((320, 240)).save(folder / "reference.png")
+    (answer,) = Predictor(OnnxEngine(model)).predict(folder / "reference.png")
+    files.write(folder / "reference.json", json.dumps(answer.to_json() | {"path": "reference.png"}) + "\n")

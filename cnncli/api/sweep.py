@@ -1,0 +1,224 @@
+"""Searching for better settings, with Optuna. Trials are judged on the validation split alone."""
+
+import json
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cnncli.api.settings import settings_for
+from cnncli.api.train import DiskFull, Request, carry_out, run_name
+from cnncli.config import loading
+from cnncli.config.loading import ConfigSource, Overrides
+from cnncli.config.schema import Config, Range, Sweep
+from cnncli.layers.options import Mistake
+from cnncli.runs.folder import Run, claim
+from cnncli.runtime.errors import CnnError, UserError
+from cnncli.support import files
+from cnncli.support.progress import log, reporting
+from cnncli.support.text import command
+from cnncli.training.role import Role
+
+if TYPE_CHECKING:
+    import optuna
+
+_DEFAULT_TRIALS = 20
+_SPLIT_KEYS = ("data.path", "data.val", "data.test", "data.fold", "data.group", "data.exclude", "train.seed")
+
+Search = dict[str, list[Any] | Range]
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    state: str  # complete, pruned or failed
+    score: float | None  # balanced accuracy on the validation split, or mAP
+    settings: dict[str, Any]  # none for trial 0, which is the config as it was given
+    error: str | None
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    path: Path
+    trials: list[Trial]  # the best first
+    best_config: Path
+
+
+def sweep(
+    source: ConfigSource,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overrides: Overrides = (),
+    storage: str | None = None,
+    device: str = "auto",
+) -> SweepResult:
+    """Run trials until the config's `sweep` budget is spent.
+
+    Given the same `out` again, it goes on; given it in several processes at once, they share the work.
+    `storage` is an Optuna database URL, in place of a file in the sweep's folder.
+    """
+    with reporting():
+        started, settings = time.monotonic(), settings_for(source, overrides, device)
+        budget, base = settings.config.sweep or Sweep(), settings.config.model_copy(update={"sweep": None})
+        search = budget.search or _default_search(base)
+        with loading.locating(settings.document):
+            _check(base, search)
+        name = f"{run_name(source, settings)}-sweep"
+        folder = _open_folder(name, None if out is None else Path(out), base, search)
+        study = _open_study(folder, storage)
+        most = budget.trials or (None if budget.time else _DEFAULT_TRIALS)
+        try:
+            while most is None or len(_ended(study)) < most:
+                if budget.time and _ended(study) and time.monotonic() - started > budget.time:
+                    break
+                _run_trial(study, folder, base, search, device)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"Stopped. To go on, repeat the command with {command('--out', folder)}") from None
+    trials = sorted(_ended(study), key=lambda trial: (trial.state != "complete", -(trial.score or 0), trial.number))
+    if trials[0].state != "complete":
+        raise UserError(f"No trial finished. The first failed with: {trials[0].error}")
+    best = SweepResult(folder.path, trials, folder.path / "best.yaml")
+    with folder.locked(wait=60):
+        files.write(best.best_config, loading.to_yaml(loading.load_config(base, trials[0].settings)))
+        summary = f"best of {len(trials)} trials: {trials[0].score:.1%}"
+        files.write_json(folder.result_file, {"trials": [vars(trial) for trial in trials], "summary": [summary]})
+    return best
+
+
+def _default_search(base: Config) -> Search:
+    lowest, highest = (1e-5, 3e-3) if base.backbone else (3e-3, 0.3) if base.train.optimizer == "sgd" else (2e-4, 3e-2)
+    search: Search = {
+        "train.lr": Range(min=lowest, max=highest, log=True),
+        "train.weight_decay": Range(min=1e-5, max=3e-3 if base.train.optimizer in ("sgd", "adam") else 0.3, log=True),
+        "train.label_smoothing": Range(min=0.0, max=0.2),
+        "train.batch_size": [16, 32, 64, 128],
+    }
+    for index, layer in enumerate(base.model):
+        if layer.key == "dropout":
+            search[f"model.{index}.dropout.rate"] = Range(min=0.0, max=0.6)
+    return search
+
+
+def _check(base: Config, search: Search) -> None:
+    if base.data.val == 0:
+        raise Mistake("a sweep needs validation images to judge its trials by.", "data", "val")
+    for key, values in search.items():
+        if key in _SPLIT_KEYS:
+            raise Mistake("changes the split, so trials could not be compared.", "sweep", "search", key)
+        problems = []
+        for value in values if isinstance(values, list) else (values.min, values.max):
+            try:
+                loading.load_config(base, {key: value})
+            except UserError as error:
+                problems.append(str(error).removeprefix("--set").lstrip(": "))
+        # One value may be impossible, and then its trials fail alone. If all are, it is a mistake.
+        if len(problems) == (len(values) if isinstance(values, list) else 2):
+            raise Mistake(problems[0], "sweep", "search", key)
+
+
+def _open_folder(name: str, out: Path | None, base: Config, search: Search) -> Run:
+    text = loading.to_yaml(base.model_copy(update={"sweep": Sweep(search=search)}))
+    is_shared = out is not None and (Run(out).parts_file.exists() or not out.exists() or not any(out.iterdir()))
+    folder = Run(out) if out and is_shared else claim(name, out)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    folder.parts_file.touch()
+    with folder.locked(wait=60):
+        if not folder.config_file.exists():
+            files.write(folder.config_file, text)
+        elif folder.config_file.read_text(encoding="utf-8") != text:
+            raise UserError(f"The sweep in {folder} has other settings. Repeat its command, or use another --out.")
+    return folder
+
+
+def _open_study(folder: Run, url: str | None) -> "optuna.Study":
+    import optuna
+    from optuna.storages import JournalStorage, journal
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    file = str(folder.path / "trials.log")
+    storage = url or JournalStorage(journal.JournalFileBackend(file, journal.JournalFileOpenLock(file)))
+    # Steps are twentieths of a trial, so that trials of any length compare.
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=6)
+    with folder.locked(wait=60):  # two workers must not both create a database's tables
+        return optuna.create_study(
+            storage=storage,
+            study_name=folder.path.name if url else "sweep",
+            direction="maximize",
+            pruner=pruner,
+            load_if_exists=True,
+        )
+
+
+def _ended(study: "optuna.Study") -> list[Trial]:
+    return [
+        Trial(
+            t.number,
+            t.state.name.lower().replace("fail", "failed"),
+            t.value,
+            t.user_attrs.get("settings", {}),
+            t.user_attrs.get("error"),
+        )
+        for t in study.trials
+        if t.state.is_finished()
+    ]
+
+
+def _run_trial(study: "optuna.Study", folder: Run, base: Config, search: Search, device: str) -> None:
+    import optuna
+
+    from cnncli.runs.board import write_hyperparameters
+
+    trial = study.ask()
+    run = Run(folder.path / f"trial-{trial.number}")
+    # Seeded for each trial, so that workers and restarts do not repeat each other's draws.
+    study.sampler = optuna.samplers.TPESampler(seed=(base.train.seed + trial.number) % 2**32, n_startup_trials=6)
+    # The config as given comes first. If that trial was cut off, it comes again once a few others have ended.
+    ended = _ended(study)
+    is_baseline = not trial.number or (len(ended) > 2 and all(other.settings for other in ended))
+    values = {} if is_baseline else {key: _suggest(trial, key, space) for key, space in search.items()}
+    trial.set_user_attr("settings", values)
+    scores: list[float] = []
+    steps: set[int] = set()
+
+    def report(line: dict[str, Any], fraction: float) -> None:
+        scores.append(line.get("val_map", line.get("val_balanced_accuracy", 0.0)))
+        if (step := round(20 * fraction)) not in steps:
+            steps.add(step)
+            trial.report(scores[-1], step)
+        if fraction < 1 and trial.should_prune():
+            raise optuna.TrialPruned
+
+    described = " ".join(f"{key}={value}" for key, value in values.items()) or "the config as given"
+    try:
+        with reporting(logging.ERROR if trial.number else logging.WARNING):
+            carry_out(Request(base, values, run.path, device=device, role=Role(True, ("val",), report)))
+        if not (val := run.result.get("val")):
+            raise UserError("there are no validation images.")
+        score = val.get("map", val["balanced_accuracy"])
+        study.tell(trial, score)
+        outcome = f"{score:.1%}"
+    except optuna.TrialPruned:
+        study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+        score, outcome = scores[-1], f"pruned at {scores[-1]:.1%}"
+    except DiskFull:
+        raise
+    except CnnError as error:
+        trial.set_user_attr("error", str(error))
+        study.tell(trial, state=optuna.trial.TrialState.FAIL)
+        log.warning(f"Trial {trial.number}: failed ({described}): {error}")
+        return
+    run.checkpoint_file.unlink(missing_ok=True)  # a trial is never resumed, and this is its largest file
+    trained = loading.flattened(loading.to_values(loading.load_config(run.config_file)))
+    write_hyperparameters(run, {key: trained.get(key, values.get(key, "")) for key in search}, score)
+    log.info(f"Trial {trial.number}: {outcome} ({described})")
+
+
+def _suggest(trial: "optuna.Trial", key: str, space: list[Any] | Range) -> Any:
+    if isinstance(space, list):
+        return json.loads(trial.suggest_categorical(key, [json.dumps(choice) for choice in space]))
+    if isinstance(space.min, int) and isinstance(space.max, int):
+        return trial.suggest_int(key, space.min, space.max, log=space.log)
+    rounded = float(f"{trial.suggest_float(key, space.min, space.max, log=space.log):.3g}")
+    return min(max(rounded, space.min), space.max)

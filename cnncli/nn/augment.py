@@ -1,0 +1,94 @@
+"""Random augmentation of whole batches. Amounts are drawn on the CPU, so every device gets the same ones."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cnncli.config.schema import Augment
+from cnncli.nn import transforms
+from cnncli.nn.device import sent
+from cnncli.nn.transforms import each, matrices
+
+
+class Draws:
+    """Random amounts for each image of a batch, or for the share of them that this process holds."""
+
+    def __init__(
+        self, rng: np.random.Generator, count: int, share: slice = slice(None), turns: np.ndarray | None = None
+    ) -> None:
+        """`turns` holds a number for each image, which rises by one in each epoch. By default they are random."""
+        self.rng, self.count, self.share = rng, count, share
+        self.turns = torch.from_numpy((rng.integers(4, size=count) if turns is None else turns)[share])
+
+    def uniform(self, low: float, high: float) -> Tensor:
+        return torch.from_numpy(self.rng.uniform(low, high, self.count)[self.share]).float()
+
+    def around(self, centre: float, spread: float) -> Tensor:
+        return self.uniform(centre - spread, centre + spread)
+
+    def chance(self, probability: float) -> Tensor:
+        return self.uniform(0, 1) < probability
+
+    def beta(self, alpha: float) -> Tensor:
+        return torch.from_numpy(self.rng.beta(alpha, alpha, self.count)[self.share]).float()
+
+
+def augment(images: Tensor, targets: Tensor, options: Augment, draws: Draws) -> tuple[Tensor, Tensor]:
+    """Images (batch, channels, height, width) in 0..1 and their targets (batch, classes), changed at random."""
+    images = _move(images, options, draws)
+    for amount, centre, change in (
+        (options.brightness, 1, transforms.brighten),
+        (options.contrast, 1, transforms.contrast),
+        (options.saturation, 1, transforms.saturate),
+        (options.hue, 0, transforms.turn_hue),
+    ):
+        if amount:
+            images = change(images, draws.around(centre, amount))
+    if options.blur:
+        images = transforms.blur(images, draws.uniform(0, options.blur))
+    if options.erase:
+        area = draws.uniform(0.02, 0.25) * draws.chance(options.erase)
+        images = images.masked_fill(_rectangles(images, area, draws.around(0, 0.6).exp(), draws), 0.5)
+    images = images.contiguous(memory_format=torch.channels_last)  # as they came, and as the network wants them
+    return _mix(images, targets, options, draws) if options.mixup or options.cutmix else (images, targets)
+
+
+def _move(images: Tensor, options: Augment, draws: Draws) -> Tensor:
+    # Flips take turns, so that every view of an image comes before any comes again.
+    mirror_x = (draws.turns % 2 == 1) & (options.flip in ("horizontal", "both"))
+    mirror_y = (draws.turns // (2 if options.flip == "both" else 1) % 2 == 1) & (options.flip in ("vertical", "both"))
+    if not options.warps:
+        for mirrored, axis in ((mirror_x, 3), (mirror_y, 2)):
+            if mirrored.any():
+                images = torch.where(each(mirrored, images), images.flip(axis), images)
+        return images
+    zoom, stretch = draws.around(1, options.zoom), draws.around(1, options.stretch).sqrt()
+    scale = matrices(zoom * stretch * (1 - 2.0 * mirror_x), 0, 0, zoom / stretch * (1 - 2.0 * mirror_y))
+    shear = matrices(1, draws.around(0, options.shear).deg2rad().tan(), 0, 1)
+    matrix = transforms.rotation(draws.around(0, options.rotate)) @ shear @ scale
+    shift = torch.stack([draws.around(0, options.shift), draws.around(0, options.shift)], 1)
+    if not options.resamples:  # whole pixels keep the picture sharp; rounding at random keeps the mean distance
+        sides = torch.tensor([images.shape[3], images.shape[2]])
+        shift = (shift * sides + torch.stack([draws.uniform(0, 1), draws.uniform(0, 1)], 1)).floor() / sides
+    return transforms.warp(images, matrix, shift, options.fill)
+
+
+def _mix(images: Tensor, targets: Tensor, options: Augment, draws: Draws) -> tuple[Tensor, Tensor]:
+    """Each image takes in some of its neighbour in the batch, which is already in random order."""
+    pastes = draws.chance(0.5 if options.mixup and options.cutmix else float(options.cutmix > 0))
+    pasted = _rectangles(images, draws.beta(options.cutmix or 1), torch.ones(len(images)), draws)
+    taken = torch.where(each(pastes, images), pasted.float(), each(draws.beta(options.mixup or 1), images))
+    share = taken.mean((1, 2, 3))[:, None]
+    return torch.lerp(images, images.roll(1, 0), taken), torch.lerp(targets, targets.roll(1, 0), share)
+
+
+def _rectangles(images: Tensor, area: Tensor, aspect: Tensor, draws: Draws) -> Tensor:
+    """A mask (batch, 1, height, width) of one rectangle for each image, with a share `area` of it."""
+
+    def band(pixels: int, share: Tensor) -> Tensor:
+        start = draws.uniform(0, 1) * (1 - share.clamp(max=1))
+        centres = (torch.arange(pixels) + 0.5) / pixels
+        return sent((centres >= start[:, None]) & (centres < (start + share)[:, None]), images.device)
+
+    rows, columns = band(images.shape[2], (area / aspect).sqrt()), band(images.shape[3], (area * aspect).sqrt())
+    return rows[:, None, :, None] & columns[:, None, None, :]

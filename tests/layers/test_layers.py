@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+import cnncli
+from cnncli import UserError
+from cnncli.config.loading import load_config
+from cnncli.nn.attribution import textbook_order
+from cnncli.nn.builder import assemble, plan
+from cnncli.nn.export import export
+from cnncli.nn.objective import Objective
+from cnncli.runtime.card import Card
+from cnncli.runtime.pixels import Preprocessing
+
+
+def stack(*layers, size=10, color="gray"):
+    return {"data": {"size": size, "color": color}, "model": list(layers)}
+
+
+def test_textbook_figures():
+    conv = cnncli.summary(stack({"conv": 30}, "flatten"), 2)[0]
+    assert (conv.shape, conv.parameters) == ((30, 8, 8), 300)
+    assert cnncli.summary(stack("flatten", {"dense": 30}), 2)[1].parameters == 3030
+    rows = cnncli.summary(stack({"conv": 32}, {"pool": "max"}, {"conv": 8}, "flatten", size=28), 10)
+    assert [row.shape for row in rows[:2]] == [(32, 26, 26), (32, 13, 13)]
+    assert [row.receptive_field for row in rows] == [(3, 3), (4, 4), (8, 8), None, None]
+
+
+def test_the_built_network_computes_what_the_config_says():
+    layers = {"conv": 4}, {"pool": "max"}, {"conv": {"filters": 3, "activation": "gelu"}}, {"pool": "sum"}, "flatten"
+    model, images = cnncli.build(stack(*layers, size=14), 2), torch.rand(5, 1, 14, 14)
+    values = functional.max_pool2d(model.conv1((images - 0.5) / 0.25).relu(), 2)
+    values = functional.avg_pool2d(functional.gelu(model.conv2(values)), 2, divisor_override=1)
+    assert type(model) is nn.Sequential
+    torch.testing.assert_close(model(images), model.output(values.flatten(1)))
+
+
+@pytest.mark.parametrize("between", [[], ["batchnorm"], ["pool"], ["batchnorm", "pool"]])
+def test_an_activation_layer_replaces_the_default_relu(between):
+    model = cnncli.build(stack({"conv": 4}, *between, {"activation": "tanh"}, "flatten"), 2)
+    assert [type(m) for m in model if isinstance(m, nn.ReLU | nn.Tanh)] == [nn.Tanh]
+
+
+def test_a_convolutions_own_norm_comes_before_its_activation():
+    model = cnncli.build(stack({"conv": {"batchnorm": True}}, "flatten"), 2)
+    assert [type(module) for module in model[1:4]] == [nn.Conv2d, nn.BatchNorm2d, nn.ReLU]
+
+
+def test_residual_adds_its_input_and_repeat_has_weights_of_its_own():
+    body = [{"conv": {"filters": 1, "padding": "same"}}]
+    model = cnncli.build(stack({"repeat": {"times": 2, "layers": [{"residual": body}]}}, "flatten"), 2)
+    maps = torch.randn(2, 1, 10, 10)
+    torch.testing.assert_close(model.residual1(maps), maps + model.residual1.body.conv1(maps).relu())
+    assert not torch.equal(model.residual1.body.conv1.weight, model.residual2.body.conv2.weight)
+
+
+def test_a_resnet_block_has_its_last_activation_after_the_sum():
+    same = {"conv": {"filters": 1, "padding": "same"}}
+    block = {"residual": [same, "batchnorm", "activation", same, "batchnorm"]}
+    model = cnncli.build(stack(block, "activation", "global_pool", "flatten"), 2)
+    assert [type(m) for m in model.residual1.body] == [nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Conv2d, nn.BatchNorm2d]
+
+
+def test_one_logistic_unit_has_binary_cross_entropy():
+    model, labels = cnncli.build(stack("flatten", {"output": "sigmoid"}), 2), np.array([0, 1, 1])
+    logits, objective = model(torch.rand(3, 1, 10, 10)), Objective(2, False)
+    assert logits.shape == (3, 1)
+    expected = functional.binary_cross_entropy_with_logits(logits[:, 0], torch.tensor(labels).float())
+    torch.testing.assert_close(objective.loss(logits, objective.targets(labels)), expected)
+    torch.testing.assert_close(objective.probabilities(logits)[:, 1], logits[:, 0].sigmoid())
+
+
+@pytest.mark.parametrize("ending", [[{"dense": 3}], [{"dense": 3}, {"activation": "sigmoid"}], [{"dense": 1}]])
+def test_a_dense_layer_in_place_of_the_output_is_refused(ending):
+    with pytest.raises(UserError, match="output: "):
+        cnncli.summary(stack("flatten", *ending), 3)
+
+
+def test_summary_allocates_no_weights():
+    assert cnncli.summary(stack("flatten", {"dense": 1_000_000}, size=4096), 2)[1].parameters > 10**13
+
+
+sizes = st.integers(1, 4) | st.lists(st.integers(1, 3), min_size=2, max_size=2)
+activations = st.sampled_from(["relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu", "linear"])
+shared = {"kernel": sizes, "stride": st.integers(1, 2), "dilation": st.integers(1, 2), "batchnorm": st.booleans()}
+modes = st.sampled_from(["zeros", "reflect", "replicate", "circular"])
+padded = {"padding": st.just("same") | st.integers(1, 2), "padding_mode": modes}
+conv = {"filters": st.sampled_from([2, 4, 6]), "groups": st.sampled_from([1, 1, 1, 2]), "activation": activations}
+plain_layers = st.one_of(
+    st.fixed_dictionaries({"conv": st.fixed_dictionaries(padded, optional=shared | conv)}),
+    st.fixed_dictionaries({"conv": st.fixed_dictionaries({}, optional=shared | conv)}),
+    st.fixed_dictionaries({"depthwise": st.fixed_dictionaries(padded, optional=shared | {"multiplier": st.just(2)})}),
+    st.fixed_dictionaries(
+        {
+            "pool": st.fixed_dictionaries(
+                {"type": st.sampled_from(["max", "avg", "sum"])}, optional={"size": sizes, "stride": sizes}
+            )
+        }
+    ),
+    st.fixed_dictionaries({"activation": activations}),
+    st.sampled_from(["batchnorm", {"dropout": 0.1}]),
+)
+layers = st.recursive(
+    plain_layers,
+    lambda inner: st.lists(inner, min_size=1, max_size=2).flatmap(
+        lambda body: st.sampled_from([{"residual": body}, {"repeat": {"times": 2, "layers": body}}])
+    ),
+    max_leaves=3,
+)
+endings = st.sampled_from([["flatten"], [{"global_pool": "max"}, {"residual": [{"dense": 5}]}, "batchnorm"]])
+
+
+@settings(max_examples=150)
+@given(st.lists(layers, max_size=4), endings, st.integers(9, 24), st.integers(9, 24), st.sampled_from(["rgb", "gray"]))
+def test_any_valid_stack_has_the_shapes_and_costs_inferred(body, ending, height, width, color):
+    try:
+        config = load_config(stack(*body, *ending, size=[height, width], color=color))
+    except UserError:
+        assume(False)
+    steps = plan(config.model, config.input_shape, 3, False)
+    model, values = assemble(steps).eval(), torch.rand(1, *config.input_shape)
+    with FlopCounterMode(display=False) as counter:
+        logits = model(values)
+    assert counter.get_total_flops() == 2 * sum(step.multiply_adds for step in steps)
+    assert sum(p.numel() for p in model.parameters()) == sum(step.parameters for step in steps)
+    values, shapes = model[0](values), {}
+    for step, _, module in textbook_order(model, steps):
+        values = module(values)
+        shapes[step.name] = values.shape[1:]
+    assert all(step.shape == shapes.get(step.name, step.given) for step in steps)
+    torch.testing.assert_close(values, logits)
+
+
+def test_every_layer_type_exports():
+    pads = [
+        {"conv": {"filters": 4, "kernel": kernel, "padding": "same", "padding_mode": mode, "activation": activation}}
+        for mode, activation in zip(
+            ("zeros", "reflect", "replicate", "circular"), ("gelu", "silu", "tanh", "leaky_relu"), strict=True
+        )
+        for kernel in (2, 3)
+    ]
+    pools = [{"pool": {"type": kind, "stride": 1}} for kind in ("max", "avg", "sum")]
+    block = {"residual": [{"depthwise": {"padding": "same", "stride": 2, "multiplier": 2, "batchnorm": True}}]}
+    middle = [*pads, *pools, block, {"repeat": {"times": 2, "layers": ["batchnorm", {"activation": "sigmoid"}]}}]
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 12, 15, 3), np.uint8)
+    for ending in ("flatten", *({"global_pool": kind} for kind in ("max", "avg", "sum"))):
+        model = cnncli.build(stack(*middle, ending, {"dense": 7}, "dropout", size=[12, 15], color="rgb"), 3)
+        card = Card(list("abc"), False, [], Preprocessing(12, 15), temperature=0.5)
+        assert export(model, card, pixels, {})[1] < 1e-5

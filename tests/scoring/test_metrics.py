@@ -1,0 +1,105 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import binomtest
+from sklearn import metrics
+
+from cnncli.nn.objective import Objective
+from cnncli.runtime.card import Card
+from cnncli.runtime.decision import Decider
+from cnncli.runtime.pixels import Preprocessing
+from cnncli.scoring.metrics import by_threshold, score
+from cnncli.scoring.verdict import judge
+
+pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_single_label_figures_match_scikit_learn(seed):
+    rng = np.random.default_rng(seed)
+    probabilities, labels = rng.dirichlet([1, 1, 1, 1, 0.001], 60), rng.integers(0, 3, 60)
+    found, said = score(probabilities, labels, list("abcde")), probabilities.argmax(1)
+    assert found.accuracy == pytest.approx(metrics.accuracy_score(labels, said))
+    assert found.balanced_accuracy == pytest.approx(metrics.balanced_accuracy_score(labels, said))
+    assert found.macro_f1 == pytest.approx(metrics.f1_score(labels, said, average="macro"))
+    assert found.confusion == metrics.confusion_matrix(labels, said, labels=range(5)).tolist()
+    expected = metrics.precision_recall_fscore_support(labels, said, labels=range(5), zero_division=0)
+    np.testing.assert_allclose(
+        [[c.precision, c.recall, c.f1, c.support] for c in found.per_class.values()], np.transpose(expected)
+    )
+    assert found.interval == pytest.approx(
+        tuple(binomtest(int((labels == said).sum()), 60).proportion_ci(method="wilson"))
+    )
+    assert found.baseline == np.bincount(labels).max() / 60
+    json.dumps(found.to_json(), allow_nan=False)
+
+
+def test_multi_label_figures_match_scikit_learn_and_skip_labels_without_positives():
+    rng = np.random.default_rng(0)
+    probabilities, labels = rng.random((50, 4)).round(1), rng.random((50, 4)) < [0.3, 0.5, 0.1, 0]
+    found = score(probabilities, labels, list("abcd"))
+    assert found.map == pytest.approx(metrics.average_precision_score(labels[:, :3], probabilities[:, :3]))
+    assert found.accuracy == pytest.approx(metrics.accuracy_score(labels, probabilities >= 0.5))
+    assert found.macro_f1 == pytest.approx(metrics.f1_score(labels, probabilities >= 0.5, average="macro"))
+    json.dumps(found.to_json(), allow_nan=False)
+
+
+def test_thresholds_include_one_that_catches_95_percent():
+    rng = np.random.default_rng(0)
+    positive = rng.random(2000) < 0.2
+    probability = rng.beta(1 + 3 * positive, 2)
+    rows = by_threshold(probability, positive)
+    assert any(0.95 <= row["recall"] < 0.953 for row in rows)
+    for row in rows:
+        assert row["precision"] == pytest.approx(metrics.precision_score(positive, probability >= row["threshold"]))
+
+
+def test_temperature_undoes_overconfidence_and_is_bounded():
+    torch.manual_seed(0)
+    true_logits, objective = 2 * torch.randn(4000, 3), Objective(3, False)
+    labels = torch.multinomial(true_logits.softmax(1), 1)[:, 0].numpy()
+    temperature = objective.fit_temperature(3 * true_logits, labels)
+    assert temperature == pytest.approx(3, rel=0.1)
+    errors = [
+        score(objective.probabilities(3 * true_logits, t).numpy(), labels, list("abc")).calibration_error
+        for t in (1, temperature)
+    ]
+    assert errors[0] > 0.1 > 0.03 > errors[1]
+    assert objective.fit_temperature(100 * true_logits, labels) == 5
+    # Ten right answers are no ground for certainty.
+    perfect = 3 * torch.eye(3)[labels[:10]]
+    assert objective.probabilities(perfect, objective.fit_temperature(perfect, labels[:10])).max() < 0.96
+
+
+@pytest.mark.parametrize(
+    ("rule", "label"),
+    [
+        ({}, "a"),
+        ({"min_confidence": 0.7}, None),
+        ({"thresholds": {"c": 0.05}}, "c"),
+        ({"thresholds": {"a": 0.9}}, "b"),
+        ({"thresholds": {"c": 0.2}}, "a"),
+    ],
+)
+def test_decisions(rule, label):
+    decider = Decider(Card(list("abc"), False, [], Preprocessing(1, 1)), **rule)
+    assert decider.answer(None, np.array([0.6, 0.3, 0.1])).label == label
+
+
+@pytest.mark.parametrize(
+    ("losses", "train", "val", "finding", "key"),
+    [
+        ([0.6, 0.5, 0.7, 0.9], 1.0, 0.8, "overfitted:", "augment"),
+        ([0.9, 0.8, 0.7, 0.6], 0.8, 0.8, "still improving", "train.epochs"),
+        ([0.7, 0.6, 0.6, 0.6], 0.7, 0.7, "underfitted:", "model"),
+        ([0.3, 0.1, 0.1, 0.1], 0.99, 0.98, "neither", "No setting"),
+    ],
+)
+def test_verdicts(losses, train, val, finding, key):
+    history = [{"val_loss": loss, "train_loss": 0.3, "train_accuracy": train, "val_accuracy": val} for loss in losses]
+    labels = np.arange(100) % 2
+    (verdict,) = judge(history, score(np.eye(2)[labels], labels, ["a", "b"]), has_backbone=False)
+    assert finding in verdict.finding
+    assert key in verdict.advice
