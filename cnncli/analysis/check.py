@@ -70,12 +70,12 @@ def check(source: ConfigSource, *, overrides: Overrides = (), labels: bool = Tru
     classes = sorted_classes(label for sample in samples for label in sample.labels)
     encoded = encode(samples, classes, manifest.multi_label, "the data")
     counts = dict(zip(classes, class_counts(encoded[readable], len(classes)).tolist(), strict=True))
-    bundle = _copies(images, readable)
+    group_id = _copies(images, readable)
 
     findings = [
         Finding("unreadable", [samples[row].path], why, [samples[row].path]) for row, why in images.errors.items()
     ]
-    findings += _copy_findings(samples, images, bundle)
+    findings += _copy_findings(samples, images, group_id)
     largest = max(counts, key=counts.__getitem__, default="")
     for name, count in counts.items():
         if count < _RARE * counts[largest]:
@@ -87,7 +87,7 @@ def check(source: ConfigSource, *, overrides: Overrides = (), labels: bool = Tru
         from cnncli.analysis.suspects import suspect_labels
 
         try:
-            suspects = suspect_labels(images, readable, encoded, classes, bundle, device)
+            suspects = suspect_labels(images, readable, encoded, classes, group_id, device)
             findings += [Finding("wrong_label", [samples[row].path], why, [samples[row].path]) for row, why in suspects]
         except UserError as error:
             notes.append(f"Labels were not checked. {error}")
@@ -98,13 +98,13 @@ def _copies(images: Images, readable: np.ndarray) -> np.ndarray:
     """A number for each row, which it shares with the copies of its picture."""
     fingerprints = images.facts["fingerprint"]
     distinct = readable[np.unique(fingerprints[readable], return_index=True)[1]]
-    return splits.bundles(fingerprints.tolist(), links=lookalikes.lookalike_pairs(images, distinct))
+    return splits.group_ids(fingerprints.tolist(), links=lookalikes.lookalike_pairs(images, distinct))
 
 
-def _copy_findings(samples: list[Sample], images: Images, bundle: np.ndarray) -> list[Finding]:
+def _copy_findings(samples: list[Sample], images: Images, group_id: np.ndarray) -> list[Finding]:
     members = defaultdict(list)
-    for row in np.flatnonzero(np.bincount(bundle)[bundle] > 1).tolist():
-        members[bundle[row]].append(row)
+    for row in np.flatnonzero(np.bincount(group_id)[group_id] > 1).tolist():
+        members[group_id[row]].append(row)
     findings = []
     for rows in members.values():
         # The one to keep comes first: a held-out copy, so that scores stay comparable, or else the largest.

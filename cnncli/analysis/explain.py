@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cnncli.layers.stack import Step
+from cnncli.layers.stack import LayerPlan
 from cnncli.nn.attribution import Heat, grad_cam, textbook_order
 from cnncli.nn.backbones import Backbone
 from cnncli.nn.device import as_images
 from cnncli.nn.inference import FromPixels
 from cnncli.nn.objective import Objective
 from cnncli.nn.store import load_model, steps_of
-from cnncli.reports.contact_sheets import Strip, bars, coloured, sheet
+from cnncli.reports.contact_sheets import Strip, bars, coloured, contact_sheet
 from cnncli.runs.opening import ModelSource, find_model
 from cnncli.runtime.decision import Decider, Prediction
 from cnncli.runtime.errors import UserError, suggest
@@ -59,7 +59,7 @@ def explain(image: Source, *, model: ModelSource = None, label: str | None = Non
         top = Strip(title if heat.any() else f"No region speaks for '{label}'", [original, overlay], side=_SHOWN_SIDE)
     probabilities = Strip("Probabilities", [bars(prediction.top(5))], side=500)
     strips = [top, Strip("What the network gets", [pixels]), *_way_through(network, steps, pixels), probabilities]
-    return Explanation(prediction, label, grid, heat, sheet(strips, columns=_SHOWN_MAPS))
+    return Explanation(prediction, label, grid, heat, contact_sheet(strips, columns=_SHOWN_MAPS))
 
 
 def _spread(grid: Heat, preprocessing: Preprocessing, size: tuple[int, int], shown: tuple[int, int]) -> np.ndarray:
@@ -75,7 +75,7 @@ def _spread(grid: Heat, preprocessing: Preprocessing, size: tuple[int, int], sho
 
 
 @torch.no_grad()
-def _way_through(network: nn.Sequential, steps: Sequence[Step], pixels: np.ndarray) -> list[Strip]:
+def _way_through(network: nn.Sequential, steps: Sequence[LayerPlan], pixels: np.ndarray) -> list[Strip]:
     values = network[0](as_images(pixels[None]))
     stages = _backbone_stages(network[1], values) if isinstance(network[1], Backbone) else []
     for _, name, module in textbook_order(network, steps) if not stages else ():

@@ -10,7 +10,7 @@ from cnncli.nn.device import choose_device
 from cnncli.nn.features import Extractor
 from cnncli.nn.inference import FromPixels
 from cnncli.nn.store import load_model, steps_of
-from cnncli.reports.contact_sheets import Strip, sheet, thumbnail
+from cnncli.reports.contact_sheets import Strip, contact_sheet, thumbnail
 from cnncli.runs.opening import ModelSource, find_model
 from cnncli.runs.split_file import read_split
 from cnncli.runtime.errors import UserError
@@ -46,7 +46,7 @@ def similar(image: Source, *, model: ModelSource = None, top: int = 8, device: s
         raise UserError(f"The training images are gone or changed, such as {lines[0].path}.")
     if len(rows) < len(lines):
         log.warning(f"Passing over {counted(len(lines) - len(rows), 'training image')}, gone or changed since.")
-    features = Extractor(network[:-1], steps_of(card)[-1].given, images, choose_device(device)).features(rows)
+    features = Extractor(network[:-1], steps_of(card)[-1].in_shape, images, choose_device(device)).features(rows)
     lengths = np.sqrt(np.einsum("ij,ij->i", features, features)) * np.linalg.norm(query)
     cosines = features @ query / lengths.clip(1e-12)
     nearest = [
@@ -60,4 +60,4 @@ def similar(image: Source, *, model: ModelSource = None, top: int = 8, device: s
         Strip("The image", [thumbnail(image, 240, levels)], side=240),
         Strip("Nearest training images", tiles, captions, 240),
     ]
-    return Neighbours(nearest, sheet(strips, width=1000))
+    return Neighbours(nearest, contact_sheet(strips, width=1000))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from cnncli.api.choosing import best_rung, nominal_gflops
+from cnncli.api.choosing import best_preset, nominal_gflops
 from cnncli.config.loading import load_config
 from cnncli.data import splits
 from cnncli.data.images import Images, load_images
@@ -15,7 +15,7 @@ from cnncli.nn.device import choose_device
 from cnncli.nn.features import Extractor
 from cnncli.nn.objective import Objective
 from cnncli.runtime.errors import UserError
-from cnncli.scoring.metrics import marks
+from cnncli.scoring.metrics import multi_hot
 from cnncli.training.defaults import preprocessing_for
 from cnncli.training.head import FOLDS, Examples, fit_linear
 
@@ -24,29 +24,29 @@ _TIMES_LIKELIER = 4  # than the given label, that another must be
 
 
 def suspect_labels(
-    thumbnails: Images, rows: np.ndarray, labels: np.ndarray, classes: list[str], bundle: np.ndarray, device_name: str
+    thumbnails: Images, rows: np.ndarray, labels: np.ndarray, classes: list[str], group_id: np.ndarray, device_name: str
 ) -> list[tuple[int, str]]:
     """Rows and reasons, the surest first."""
-    if len(np.unique(bundle[rows])) < FOLDS * len(classes):
+    if len(np.unique(group_id[rows])) < FOLDS * len(classes):
         raise UserError(f"That takes at least {FOLDS} distinct images for each class.")
     device, labels, multi_label = choose_device(device_name), labels[rows], labels.ndim == 2
     side = int(np.median(thumbnails.facts["size"][rows].max(axis=1)))
-    rung = best_rung(len(rows), side, _PATIENCE * nominal_gflops(device.type == "cuda"))
-    config = load_config({"data": {"size": rung.size}, "model": [{"pretrained": rung.backbone}]})
+    preset = best_preset(len(rows), side, _PATIENCE * nominal_gflops(device.type == "cuda"))
+    config = load_config({"data": {"size": preset.size}, "model": [{"pretrained": preset.backbone}]})
     steps = plan(config.model, config.input_shape, len(classes), multi_label)
     model = assemble(steps, pretrained=True)
     preprocessing = replace(preprocessing_for(config), background=thumbnails.preprocessing.background)
-    features = Extractor(model[:-1], steps[0].shape, load_images(thumbnails.paths, preprocessing), device).features(
+    features = Extractor(model[:-1], steps[0].out_shape, load_images(thumbnails.paths, preprocessing), device).features(
         rows
     )
 
     objective, output = Objective(len(classes), multi_label), model[-1]
-    fold = splits.folds(splits.strata(labels), bundle[rows], FOLDS, [0])
+    fold = splits.folds(splits.strata(labels), group_id[rows], FOLDS, [0])
     assert isinstance(output, nn.Linear)
     logits = fit_linear(output, objective, Examples(torch.from_numpy(features.copy()), labels), fold)
     assert logits is not None
     probabilities = objective.probabilities(logits, objective.fit_temperature(logits, labels)).numpy()
-    given = marks(labels, len(classes))
+    given = multi_hot(labels, len(classes))
     if multi_label:
         against = np.where(given, 1 - probabilities, probabilities)
         disputed, odds = against.argmax(axis=1), (against / (1 - against).clip(1e-9)).max(axis=1) / _TIMES_LIKELIER

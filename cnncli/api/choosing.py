@@ -18,19 +18,19 @@ from cnncli.runtime.pixels import Preprocessing
 from cnncli.support.text import counted, duration
 
 
-class Rung(NamedTuple):
+class BackbonePreset(NamedTuple):
     backbone: str
     size: int
     cost: float  # seconds for one image, times the machine's GFLOP/s in a matrix product
 
 
 # From fastest to most accurate, as docs/benchmarks.md measures them. Both are under the Apache 2.0 licence.
-LADDER = (
-    Rung("mobilenet", 128, 0.28),
-    Rung("mobilenet", 224, 0.6),
-    Rung("dinov2", 112, 3.3),
-    Rung("dinov2", 168, 7.3),
-    Rung("dinov2", 224, 12.8),
+PRESETS = (
+    BackbonePreset("mobilenet", 128, 0.28),
+    BackbonePreset("mobilenet", 224, 0.6),
+    BackbonePreset("dinov2", 112, 3.3),
+    BackbonePreset("dinov2", 168, 7.3),
+    BackbonePreset("dinov2", 224, 12.8),
 )
 
 _PATIENCE = 240.0  # seconds that a run may take when no budget is given
@@ -115,14 +115,16 @@ def nominal_gflops(has_gpu: bool) -> float:
     return _GPU_GFLOPS if has_gpu else _USUAL_GFLOPS_PER_CORE * min(CORES, 6)
 
 
-def best_rung(images: int, side: int, affordable: float, size: Any = None) -> Rung:
+def best_preset(images: int, side: int, affordable: float, size: Any = None) -> BackbonePreset:
     """The most accurate backbone whose one pass over the images costs no more than `affordable`."""
-    rungs = [rung for rung in LADDER if rung.size <= max(128, 3 * side)]
+    presets = [preset for preset in PRESETS if preset.size <= max(128, 3 * side)]
     if size:
         height, width = pair(size)
-        fitting = (rung for rung in LADDER if rung.backbone != "dinov2" or not (height % 14 or width % 14))
-        rungs = [Rung(r.backbone, size, r.cost * height * width / r.size**2) for r in fitting if r.size == 224]
-    return next((rung for rung in reversed(rungs) if rung.cost * images <= affordable), rungs[0])
+        fitting = (preset for preset in PRESETS if preset.backbone != "dinov2" or not (height % 14 or width % 14))
+        presets = [
+            BackbonePreset(r.backbone, size, r.cost * height * width / r.size**2) for r in fitting if r.size == 224
+        ]
+    return next((preset for preset in reversed(presets) if preset.cost * images <= affordable), presets[0])
 
 
 def _backbone(found: Survey, given: Config, affordable: float) -> tuple[dict[str, Any], str, float]:
@@ -131,16 +133,20 @@ def _backbone(found: Survey, given: Config, affordable: float) -> tuple[dict[str
     epoch_cost = (3.0 if train.finetune == "full" else 1.8 if is_augmented else 1.0) * found.training / found.images
     asked_epochs = (train.epochs or 3) if is_augmented or train.finetune in ("partial", "full") else 0
     for_one_pass = 0.9 * affordable / (1 + epoch_cost * asked_epochs)
-    rung = best_rung(found.images, max(found.height, found.width), for_one_pass, given.data.size)
-    spare_epochs = (affordable / (rung.cost * found.images) - 1) / epoch_cost
+    preset = best_preset(found.images, max(found.height, found.width), for_one_pass, given.data.size)
+    spare_epochs = (affordable / (preset.cost * found.images) - 1) / epoch_cost
     pays = found.training >= _LEAST_TO_FINE_TUNE and spare_epochs >= (1 if train.time else 3) and train.epochs != 0
     finetune = train.finetune or ("partial" if pays else "frozen")
     epochs = train.epochs or (min(15, max(1, spare_epochs)) if train.time else 3)
     epochs = epochs if is_augmented or finetune != "frozen" else 0
-    values = {"data": {"size": rung.size}, "model": [{"pretrained": rung.backbone}], "train": {"finetune": finetune}}
-    what = f"{rung.backbone} at {rung.size} px, frozen, under a new head"
+    values = {
+        "data": {"size": preset.size},
+        "model": [{"pretrained": preset.backbone}],
+        "train": {"finetune": finetune},
+    }
+    what = f"{preset.backbone} at {preset.size} px, frozen, under a new head"
     what += ", then fine-tuned" if finetune != "frozen" else ", then trained with augmentation" if epochs else ""
-    return values, what, rung.cost * found.images * (1 + epochs * epoch_cost)
+    return values, what, preset.cost * found.images * (1 + epochs * epoch_cost)
 
 
 def _stack(found: Survey, data: Data, train: Train, affordable: float) -> tuple[dict[str, Any], str, float]:

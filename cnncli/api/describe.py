@@ -7,7 +7,7 @@ from cnncli.api.settings import Settings, settings_for
 from cnncli.config import loading
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.layers import stack
-from cnncli.layers.options import Mistake
+from cnncli.layers.options import ConfigError
 from cnncli.layers.summary import LayerRow, summarize
 from cnncli.runtime.errors import UserError
 
@@ -53,7 +53,7 @@ def preview(source: ConfigSource, count: int = 32, *, overrides: Overrides = ())
         )
 
 
-def _plan(settings: Settings, classes: Classes) -> list[stack.Step]:
+def _plan(settings: Settings, classes: Classes) -> list[stack.LayerPlan]:
     config, multi_label = settings.config, settings.config.data.task == "multi"
     with loading.locating(settings.document):
         if classes is None:
@@ -62,8 +62,8 @@ def _plan(settings: Settings, classes: Classes) -> list[stack.Step]:
 
             try:
                 manifest = scan(config.data)
-            except Mistake as mistake:
-                raise Mistake(f"{mistake} --classes N stands in for the data.", *mistake.location) from None
+            except ConfigError as error:
+                raise ConfigError(f"{error} --classes N stands in for the data.", *error.location) from None
             classes, multi_label = training_classes(manifest), manifest.multi_label
         count = classes if isinstance(classes, int) else len(classes)
         if count < (1 if multi_label else 2):

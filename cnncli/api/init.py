@@ -6,7 +6,8 @@ from pathlib import Path
 
 from cnncli.api.settings import chosen_for
 from cnncli.config import loading, reference
-from cnncli.config.loading import NAMED_DATA, Overrides
+from cnncli.config.data.reading import NAMED_DATA
+from cnncli.config.loading import Overrides
 from cnncli.runtime.errors import UserError
 from cnncli.support import files
 from cnncli.support.text import printable

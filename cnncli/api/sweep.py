@@ -13,7 +13,7 @@ from cnncli.api.train import DiskFull, Request, carry_out, run_name
 from cnncli.config import loading
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config, Range, Sweep
-from cnncli.layers.options import Mistake
+from cnncli.layers.options import ConfigError
 from cnncli.runs.folder import Run, claim
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support import files
@@ -103,10 +103,10 @@ def _default_search(base: Config) -> Search:
 
 def _check(base: Config, search: Search) -> None:
     if base.data.val == 0:
-        raise Mistake("a sweep needs validation images to judge its trials by.", "data", "val")
+        raise ConfigError("a sweep needs validation images to judge its trials by.", "data", "val")
     for key, values in search.items():
         if key in _SPLIT_KEYS:
-            raise Mistake("changes the split, so trials could not be compared.", "sweep", "search", key)
+            raise ConfigError("changes the split, so trials could not be compared.", "sweep", "search", key)
         problems = []
         for value in values if isinstance(values, list) else (values.min, values.max):
             try:
@@ -115,7 +115,7 @@ def _check(base: Config, search: Search) -> None:
                 problems.append(str(error).removeprefix("--set").lstrip(": "))
         # One value may be impossible, and then its trials fail alone. If all are, it is a mistake.
         if len(problems) == (len(values) if isinstance(values, list) else 2):
-            raise Mistake(problems[0], "sweep", "search", key)
+            raise ConfigError(problems[0], "sweep", "search", key)
 
 
 def _open_folder(name: str, out: Path | None, base: Config, search: Search) -> Run:

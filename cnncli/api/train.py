@@ -23,7 +23,7 @@ from cnncli.training.role import Role
 
 if TYPE_CHECKING:
     from cnncli.data.manifest import Manifest
-    from cnncli.training.distributed import Team
+    from cnncli.training.distributed import ProcessGroup
 
 PathLike = str | os.PathLike[str]
 
@@ -98,11 +98,11 @@ def carry_out(request: Request) -> Run:
         from cnncli.training.launch import job_name, join
 
         team = stack.enter_context(join(request.device, request.processes))
-        resume = team.from_leader(lambda: request.resume or _left_by(job_name(), request))
-        settings = team.from_leader(lambda: early or _settle(request, resume))
+        resume = team.from_main(lambda: request.resume or _left_by(job_name(), request))
+        settings = team.from_main(lambda: early or _settle(request, resume))
         manifest = manifest or _scan(settings)
-        run = team.from_leader(lambda: _open(request, resume, settings, job_name(), stack))
-        if not team.from_leader(lambda: _is_complete(run, settings)):
+        run = team.from_main(lambda: _open(request, resume, settings, job_name(), stack))
+        if not team.from_main(lambda: _is_complete(run, settings)):
             _train(run, settings, manifest, team, started, request.role)
         return run
 
@@ -197,7 +197,9 @@ def _is_complete(run: Run, settings: Settings) -> bool:
     return True
 
 
-def _train(run: Run, settings: Settings, manifest: "Manifest", team: "Team", started: float, role: Role) -> None:
+def _train(
+    run: Run, settings: Settings, manifest: "Manifest", team: "ProcessGroup", started: float, role: Role
+) -> None:
     try:
         from cnncli.training.session import train_run
 

@@ -10,16 +10,16 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from cnncli.config.data.reading import anchor_paths
 from cnncli.config.document import MAX_BYTES, Document, parse
-from cnncli.config.schema import Config, number_if_possible
-from cnncli.layers.base import LAYERS, first_mistake
-from cnncli.layers.options import Location, Mistake
+from cnncli.config.schema import Config
+from cnncli.config.values import absolute
+from cnncli.layers.base import LAYERS, first_error
+from cnncli.layers.options import ConfigError, Location
 from cnncli.runtime.errors import UserError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
-
-NAMED_DATA = ("digits", "mnist", "fashion-mnist", "cifar10")
 
 
 def is_config(source: ConfigSource) -> bool:
@@ -77,7 +77,7 @@ def validate(document: Document) -> Config:
         try:
             return Config.model_validate(document.values)
         except ValidationError as error:
-            raise first_mistake(error) from None
+            raise first_error(error) from None
 
 
 @contextmanager
@@ -85,8 +85,8 @@ def locating(document: Document) -> Iterator[None]:
     """Turn a mistake into an error that names its file, line and key."""
     try:
         yield
-    except Mistake as mistake:
-        parts = document.origin(mistake.location), ".".join(map(str, mistake.location)), str(mistake)
+    except ConfigError as error:
+        parts = document.origin(error.location), ".".join(map(str, error.location)), str(error)
         raise UserError(": ".join(filter(None, parts))) from None
 
 
@@ -158,31 +158,10 @@ def _long_form(value: Any, location: Location) -> Any:
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
-    def anchored(value: Any) -> Any:
-        if isinstance(value, list):
-            return [anchored(item) for item in value]
-        if not isinstance(value, str | os.PathLike) or value == "":
-            return value
-        return os.path.abspath(folder / os.path.expanduser(str(value).replace("\\", "/")))
-
-    def anchor(section: Any, *keys: str) -> None:
-        for key in keys:
-            if isinstance(section, dict) and key in section:
-                section[key] = anchored(section[key])
-
     data, layers = values.get("data"), values.get("model")
     if isinstance(data, dict):
-        name = str(data.get("path")).lower().replace("_", "-").replace("cifar-10", "cifar10")
-        if name in NAMED_DATA and not (folder / data["path"]).exists():
-            data["path"] = name
-        else:
-            anchor(data, "path")
-        anchor(
-            data,
-            "images",
-            "exclude",
-            *(key for key in ("val", "test") if not isinstance(number_if_possible(data.get(key)), float)),
-        )
-    anchor(values.get("train"), "start_from")
-    if isinstance(layers, list) and layers and isinstance(layers[0], dict):
-        anchor(layers[0].get("pretrained"), "weights")
+        anchor_paths(data, folder)
+    first = layers[0] if isinstance(layers, list) and layers and isinstance(layers[0], dict) else {}
+    for section, key in ((values.get("train"), "start_from"), (first.get("pretrained"), "weights")):
+        if isinstance(section, dict) and key in section:
+            section[key] = absolute(section[key], folder)

@@ -1,85 +1,16 @@
 """Every setting, declared once: its type, range, default and description."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from cnncli.config.data import Data
+from cnncli.config.values import Duration, Share, Strength, Text, int_or_float
 from cnncli.layers import kinds, stack
 from cnncli.layers.base import AnyLayer, Shape
-from cnncli.layers.options import Mistake, Options, Size, expecting, pair
+from cnncli.layers.options import ConfigError, Options, expecting, pair
 
 DEFAULT_SIZE = 64
-DEFAULT_VAL = 0.1
-
-
-def number_if_possible(value: Any) -> Any:
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
-def _int_or_float(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.isdecimal() else number_if_possible(value)
-
-
-def _seconds(value: Any) -> Any:
-    if not isinstance(value, str) or not re.fullmatch(r"(\s*\d+\.?\d*\s*(h|min|m|s))+", value):
-        return value
-    return sum(float(n) * {"h": 3600, "m": 60, "s": 1}[u] for n, u in re.findall(r"([\d.]+)\s*([hms])", value))
-
-
-Share = Annotated[float, Field(ge=0, lt=1)]
-Strength = Annotated[float, Field(ge=0, le=1)]
-Text = Annotated[str, Field(min_length=1)]
-Split = Annotated[Share | Text, BeforeValidator(number_if_possible), expecting("a share below 1, or a path")]
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), expecting("a time such as 90s, 2m or 1h")]
-
-
-class Data(Options):
-    """Where the images are, and how they become pixels."""
-
-    path: Text | None = None
-    """Class folders, split folders, a label table, or digits, mnist, fashion-mnist or cifar10."""
-    size: Size | None = None
-    """The side in pixels, or [height, width]. By default a backbone's own size, else 64."""
-    color: Literal["rgb", "gray"] = "rgb"
-    """Three channels or one."""
-    resize: Literal["squash", "pad", "crop"] = "squash"
-    """squash and pad keep the whole picture; crop keeps its middle."""
-    background: Literal["white", "gray", "black"] = "white"
-    """What shows through transparency and fills padding."""
-    val: Split | None = None
-    """A share of the training images, or a path. By default the data's own validation split, else 0.1."""
-    test: Split | None = None
-    """Likewise. By default the data's own test split, if it has one."""
-    fold: Annotated[str, Field(pattern=r"^\d+/\d+$"), expecting("a fold such as 2/5")] | None = None
-    """Such as 2/5: test on the second of five folds. `--folds` sets it."""
-    group: Text | None = None
-    """What must not straddle splits: a table's column, `folder`, or a regular expression for file names."""
-    exclude: Text | list[Text] | None = None
-    """Images to leave out: a list of paths, or a text file with one on each line."""
-    task: Literal["auto", "single", "multi"] = "auto"
-    """One label for each image, or any number."""
-    images: Text | None = None
-    """Tables: the folder with the images, if it is not the table's own folder or one inside it."""
-    image_column: Text | None = None
-    """Tables: the column with the file names, where that is ambiguous."""
-    label_column: Text | list[Text] | None = None
-    """Tables: the column with the labels, or a list of 0/1 columns, where that is ambiguous."""
-    label_separator: Text | None = None
-    """Tables: what stands between the labels in a cell, if it is not a semicolon, comma or bar."""
-
-    @model_validator(mode="after")
-    def _check_splits(self) -> Self:
-        if sum(share for share in (self.val, self.test) if isinstance(share, float)) >= 1:
-            raise Mistake("val and test together leave nothing to train on.", "test")
-        if self.fold:
-            index, count = map(int, self.fold.split("/"))
-            if not 1 <= index <= count or count < 2:
-                raise Mistake("expected one of at least two folds, such as 2/5.", "fold")
-        return self
 
 
 class Augment(Options):
@@ -131,7 +62,7 @@ class Augment(Options):
     @model_validator(mode="after")
     def _fill_needs_a_warp(self) -> Self:
         if self.fill != "edge" and not self.warps:
-            raise Mistake("has no effect without rotate, shear, zoom, stretch or shift.", "fill")
+            raise ConfigError("has no effect without rotate, shear, zoom, stretch or shift.", "fill")
         return self
 
 
@@ -192,7 +123,7 @@ class Train(Options):
         return list(self.model_dump(exclude_defaults=True, exclude=always_used))
 
 
-Number = Annotated[int | float, BeforeValidator(_int_or_float)]
+Number = Annotated[int | float, BeforeValidator(int_or_float)]
 
 
 class Range(Options):
@@ -203,7 +134,7 @@ class Range(Options):
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
         if self.min >= self.max or (self.log and self.min <= 0):
-            raise Mistake("an empty range")
+            raise ConfigError("an empty range")
         return self
 
 
@@ -254,7 +185,7 @@ class Config(Options):
     @classmethod
     def _needs_a_layer(cls, layers: list[AnyLayer]) -> list[AnyLayer]:
         if not layers:
-            raise Mistake("the stack needs at least one layer.")
+            raise ConfigError("the stack needs at least one layer.")
         return layers
 
     @model_validator(mode="after")
@@ -262,24 +193,24 @@ class Config(Options):
         steps = stack.check(self.model, self.input_shape)
         for key in ("saturation", "hue"):
             if getattr(self.augment, key) and self.data.color == "gray":
-                raise Mistake("has no effect on grey images. Remove it, or set data.color to rgb.", "augment", key)
+                raise ConfigError("has no effect on grey images. Remove it, or set data.color to rgb.", "augment", key)
         train = self.train
         if train.finetune and not self.backbone:
-            raise Mistake("needs a `pretrained` first layer.", "train", "finetune")
+            raise ConfigError("needs a `pretrained` first layer.", "train", "finetune")
         has_hidden_weights = any(
             isinstance(step.layer, kinds.Weighted) and step.parameters for step in stack.walk(steps)
         )
         if train.fixed_norm and (train.optimizer != "muon" or self.backbone or not has_hidden_weights):
-            raise Mistake("needs `optimizer: muon`, and hidden layers without a backbone.", "train", "fixed_norm")
+            raise ConfigError("needs `optimizer: muon`, and hidden layers without a backbone.", "train", "fixed_norm")
         if train.init == "identity" and not any(isinstance(s.layer, kinds.Conv) and s.layer.groups == 1 for s in steps):
-            raise Mistake("has no effect without an ungrouped `conv` outside any residual.", "train", "init")
+            raise ConfigError("has no effect without an ungrouped `conv` outside any residual.", "train", "init")
         if train.epochs == 0 and not (self.backbone and train.finetune in (None, "frozen")):
-            raise Mistake("must be at least 1, unless a backbone stays frozen.", "train", "epochs")
+            raise ConfigError("must be at least 1, unless a backbone stays frozen.", "train", "epochs")
         if train.epochs == 0 and (unused := ["augment"] if self.augment.is_on else train.step_settings):
-            raise Mistake(f"must be at least 1, or `{unused[0]}` would have no effect.", "train", "epochs")
+            raise ConfigError(f"must be at least 1, or `{unused[0]}` would have no effect.", "train", "epochs")
         if self.data.val == 0 and (train.patience or train.best_by != "balanced"):
             key = "patience" if train.patience else "best_by"
-            raise Mistake("needs validation images, and data.val is 0.", "train", key)
+            raise ConfigError("needs validation images, and data.val is 0.", "train", key)
         if train.batch_size and train.accumulate > train.batch_size:
-            raise Mistake(f"cannot split a batch of {train.batch_size} that often.", "train", "accumulate")
+            raise ConfigError(f"cannot split a batch of {train.batch_size} that often.", "train", "accumulate")
         return self

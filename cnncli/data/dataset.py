@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from cnncli.config.schema import DEFAULT_VAL, Data
+from cnncli.config.data import Data
+from cnncli.config.data.splits import DEFAULT_VAL
 from cnncli.data import splits
 from cnncli.data.images import Images, load_images
 from cnncli.data.layouts.folders import EXPECTED_LAYOUT
@@ -34,7 +35,7 @@ class Dataset:
     classes: list[str]
     labels: np.ndarray
     images: Images
-    bundle: np.ndarray  # equal for images that are identical or in one group
+    group_id: np.ndarray  # equal for images that are identical or in one group
     rows: dict[str, np.ndarray]
 
     @property
@@ -77,9 +78,9 @@ def prepare(
     labels = np.zeros((len(samples), *encoded.shape[1:]), encoded.dtype)
     labels[readable] = encoded
 
-    bundle = splits.bundles(images.facts["fingerprint"].tolist(), [sample.group for sample in samples])
+    group_id = splits.group_ids(images.facts["fingerprint"].tolist(), [sample.group for sample in samples])
     place = np.where(readable, [SPLITS.index(sample.split) for sample in samples], _UNUSED)
-    _split_automatically(place, splits.strata(labels), bundle, _pinned(images, bundle, earlier), data, seed)
+    _split_automatically(place, splits.strata(labels), group_id, _pinned(images, group_id, earlier), data, seed)
     rows = {name: np.flatnonzero(place == number) for number, name in enumerate(SPLITS)}
 
     levels = images.facts["levels"][rows["train"]]
@@ -89,7 +90,7 @@ def prepare(
         white = float(np.nanquantile(levels[:, 1], 0.99, method="higher"))
         log.info(f"Images with more than 8 bits are read from {black:g} (black) to {white:g} (white).")
         images = load_images(images.paths, replace(preprocessing, levels=(black, max(white, black + 1e-3))))
-    dataset = Dataset(samples, classes, labels, images, bundle, rows)
+    dataset = Dataset(samples, classes, labels, images, group_id, rows)
     _report_splits(dataset, data)
     return dataset
 
@@ -104,13 +105,13 @@ def _report_unreadable(images: Images) -> None:
     log.warning(f"{share} are unreadable and left out; a run lists them in unreadable.csv.{''.join(examples)}")
 
 
-def _pinned(images: Images, bundle: np.ndarray, earlier: Earlier) -> list[np.ndarray]:
-    """For each split, the rows whose bundle an earlier run had in it."""
-    return [np.isin(bundle, bundle[images.are_among(earlier.splits.get(split, set()))]) for split in SPLITS]
+def _pinned(images: Images, group_id: np.ndarray, earlier: Earlier) -> list[np.ndarray]:
+    """For each split, the rows whose group an earlier run had in it."""
+    return [np.isin(group_id, group_id[images.are_among(earlier.splits.get(split, set()))]) for split in SPLITS]
 
 
 def _split_automatically(
-    place: np.ndarray, stratum: np.ndarray, bundle: np.ndarray, pinned: list[np.ndarray], data: Data, seed: int
+    place: np.ndarray, stratum: np.ndarray, group_id: np.ndarray, pinned: list[np.ndarray], data: Data, seed: int
 ) -> None:
     """Move training images to the splits that the user gave as a share, or left to us."""
     totals = np.bincount(stratum[place == _TRAIN], minlength=int(stratum.max()) + 1)
@@ -121,7 +122,7 @@ def _split_automatically(
             present = np.bincount(stratum[place == split], minlength=len(totals))
             wanted = (np.maximum(np.rint(totals * share), totals > 1) - present).clip(0)
             free = np.flatnonzero((place == _TRAIN) & ~pinned[_TRAIN] & ~pinned[_VAL])
-            place[free[splits.hold_out(stratum[free], bundle[free], wanted, [seed, split])]] = split
+            place[free[splits.hold_out(stratum[free], group_id[free], wanted, [seed, split])]] = split
 
     val = DEFAULT_VAL if data.val is None and not (place == _VAL).any() else data.val
     if data.fold:  # decided by the seed alone, so that all folds agree
@@ -132,9 +133,9 @@ def _split_automatically(
         place[place == _VAL] = _TRAIN
         index, count = map(int, data.fold.split("/"))
         pool = np.flatnonzero(place == _TRAIN)
-        if len(np.unique(bundle[pool])) < count:
+        if len(np.unique(group_id[pool])) < count:
             raise UserError(f"There are too few distinct images or groups for {count} folds.")
-        place[pool[splits.folds(stratum[pool], bundle[pool], count, [seed]) == index - 1]] = _TEST
+        place[pool[splits.folds(stratum[pool], group_id[pool], count, [seed]) == index - 1]] = _TEST
     hold_out(_VAL, val)
 
 

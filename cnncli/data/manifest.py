@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnncli.runtime.errors import UserError, suggest
+from cnncli.runtime.pixels import Source
 
 SPLITS = ("train", "val", "test")
 
@@ -20,10 +21,19 @@ _SPLIT_NAME = re.compile(
 
 
 class Sample(NamedTuple):
-    path: str
-    labels: tuple[str, ...]
+    """One image, with whatever the data says about it."""
+
+    path: str  # for an image that is no file, a name to show
+    labels: tuple[str, ...] = ()
     split: str = "train"
     group: str | None = None
+    uncertain: tuple[str, ...] = ()  # multi-label: the labels that it may or may not have
+    is_labelled: bool = True  # tells an image that nobody labelled from one that shows none of the labels
+    image: Source | None = None  # the image itself, if it is no file
+
+    @property
+    def source(self) -> Source:
+        return self.path if self.image is None else self.image
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,10 @@ class Manifest:
     samples: list[Sample]
     multi_label: bool = False
     declared: tuple[str, ...] = ()  # classes that exist even without an image, such as a table's columns
+
+    @property
+    def labelled(self) -> list[Sample]:
+        return [sample for sample in self.samples if sample.is_labelled]
 
 
 def split_named(name: str) -> str | None:

@@ -6,15 +6,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from cnncli.config.loading import NAMED_DATA
-from cnncli.config.schema import Data
+from cnncli.config.data import Data
+from cnncli.config.data.reading import NAMED_DATA
 from cnncli.data.layouts.archives import find_archives, read_archives
 from cnncli.data.layouts.folders import EXPECTED_LAYOUT, are_mere_stores, read_folders
 from cnncli.data.layouts.named import named_folder
 from cnncli.data.layouts.tables import TABLE_SUFFIXES, read_table
 from cnncli.data.manifest import Manifest, Sample, canonical, split_named
 from cnncli.data.tree import read_tree
-from cnncli.layers.options import Mistake
+from cnncli.layers.options import ConfigError
 from cnncli.runtime.errors import UserError, listed, suggest
 from cnncli.support.progress import log
 from cnncli.support.text import counted
@@ -25,7 +25,7 @@ TABLE_KEYS = ("images", "image_column", "label_column", "label_separator")
 def scan(data: Data, known: Collection[str] = ()) -> Manifest:
     """List the images with their labels, and the splits and groups that the user gave them. Nothing is decoded."""
     if data.path is None:
-        raise Mistake("`path` is required: the folder or table with the images.", "data")
+        raise ConfigError("`path` is required: the folder or table with the images.", "data")
     manifest, from_table = _read(data.path, "path", data, known)
     samples = manifest.samples
     known = known or {label for sample in samples for label in sample.labels}
@@ -45,7 +45,7 @@ def scan(data: Data, known: Collection[str] = ()) -> Manifest:
         from_table |= is_table
     for key in TABLE_KEYS:
         if getattr(data, key) and not from_table:
-            raise Mistake("applies to label tables only, and this data has none.", "data", key)
+            raise ConfigError("applies to label tables only, and this data has none.", "data", key)
     return replace(manifest, samples=_without_excluded(samples, data))
 
 
@@ -61,8 +61,10 @@ def _read(written: str, key: str, data: Data, known: Collection[str]) -> tuple[M
         beside = [entry.name for entry in path.parent.glob("[!.]*")]
         advice = suggest(path.name, [*beside, *NAMED_DATA])
         if key != "path":
-            raise Mistake(f"{path} does not exist. Give a path, or a share such as 0.1, or 0 for none.", "data", key)
-        raise Mistake(f"{path} does not exist. {advice if advice.startswith('Did') else ''}".strip(), "data", key)
+            raise ConfigError(
+                f"{path} does not exist. Give a path, or a share such as 0.1, or 0 for none.", "data", key
+            )
+        raise ConfigError(f"{path} does not exist. {advice if advice.startswith('Did') else ''}".strip(), "data", key)
     if path.is_dir():
         samples = read_folders(read_tree(str(path)), known)
         tables = _tables_in(path)
@@ -104,7 +106,7 @@ def _grouped(manifest: Manifest, data: Data, from_table: bool) -> Manifest:
         if from_table:
             samples = [sample._replace(group=os.path.dirname(sample.path)) for sample in samples]
         if not any(sample.group for sample in samples):
-            raise Mistake("no class has sub-folders to group by.", "data", "group")
+            raise ConfigError("no class has sub-folders to group by.", "data", "group")
         return replace(manifest, samples=samples)
     return replace(manifest, samples=[s._replace(group=_group_in_name(s, data.group)) for s in samples])
 
@@ -114,9 +116,9 @@ def _group_in_name(sample: Sample, pattern: str) -> str:
     try:
         match = re.search(pattern, name)
     except re.error as error:
-        raise Mistake(f"not a valid regular expression: {error}.", "data", "group") from None
+        raise ConfigError(f"not a valid regular expression: {error}.", "data", "group") from None
     if not match:
-        raise Mistake(
+        raise ConfigError(
             f"{pattern!r} is not a column, nor `folder`, nor a regular expression that matches {name!r}.",
             "data",
             "group",
@@ -132,7 +134,7 @@ def _without_excluded(samples: list[Sample], data: Data) -> list[Sample]:
         try:
             lines = Path(paths).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
         except OSError as error:
-            raise Mistake(f"cannot read {paths}: {error.strerror}.", "data", "exclude") from None
+            raise ConfigError(f"cannot read {paths}: {error.strerror}.", "data", "exclude") from None
         root = locate(data.path or "")
         starts = Path(paths).parent, root if root.is_dir() else root.parent, Path.cwd()
         lines = [line.strip().replace("\\", "/") for line in lines if line.strip() and not line.startswith("#")]
@@ -140,7 +142,7 @@ def _without_excluded(samples: list[Sample], data: Data) -> list[Sample]:
     excluded = {canonical(os.path.abspath(path)) for path in paths}
     kept = [sample for sample in samples if canonical(sample.path) not in excluded]
     if paths and len(kept) == len(samples):
-        raise Mistake(f"none of its paths, such as {paths[0]}, is among the images.", "data", "exclude")
+        raise ConfigError(f"none of its paths, such as {paths[0]}, is among the images.", "data", "exclude")
     log.info(f"Left out {counted(len(samples) - len(kept), 'image')} of the {len(excluded):,} in data.exclude.")
     return kept
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import PlainSerializer, PlainValidator, ValidationError, WithJsonSchema
 
-from cnncli.layers.options import Mistake, Options
+from cnncli.layers.options import ConfigError, Options
 from cnncli.runtime.errors import suggest
 
 if TYPE_CHECKING:
@@ -33,19 +33,19 @@ class Layer(Options):
         if "key" in vars(cls):
             LAYERS[cls.key] = cls
 
-    def shape(self, given: Shape) -> Shape:
-        return given
+    def shape(self, in_shape: Shape) -> Shape:
+        return in_shape
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         raise NotImplementedError
 
-    def parameters(self, given: Shape) -> int:
+    def parameters(self, in_shape: Shape) -> int:
         return 0
 
-    def multiply_adds(self, given: Shape) -> int:
+    def multiply_adds(self, in_shape: Shape) -> int:
         return 0
 
-    def window(self, given: Shape) -> Window:
+    def window(self, in_shape: Shape) -> Window:
         """How much of its input one output sees."""
         return (1, 1), (1, 1)
 
@@ -61,45 +61,45 @@ def parse_layer(written: Any) -> Layer:
     if isinstance(written, str):
         written = {written: None}
     if not isinstance(written, dict) or not written:
-        raise Mistake("expected a layer, such as `conv: 32` or `flatten`.")
+        raise ConfigError("expected a layer, such as `conv: 32` or `flatten`.")
     (key, options), *others = written.items()
     if key not in LAYERS:
         advice = _SOFTMAX if key == "softmax" else suggest(str(key), LAYERS)
         if key in get_args(ActivationName):
             advice = f"Write it as `activation: {key}`."
-        raise Mistake(f"unknown layer {key!r}. {advice}")
+        raise ConfigError(f"unknown layer {key!r}. {advice}")
     kind = LAYERS[key]
     if others:
         fix = f"Indent it further, under `{key}:`" if others[0][0] in kind.model_fields else "Start it with `- `"
-        raise Mistake(f"{others[0][0]!r} stands beside {key!r} in one list item. {fix}.", others[0][0])
+        raise ConfigError(f"{others[0][0]!r} stands beside {key!r} in one list item. {fix}.", others[0][0])
     if options is not None and not isinstance(options, dict):
         if kind.main is None:
             form = f"{key}: {{{', '.join(f'{name}: ...' for name in kind.model_fields)}}}" if kind.model_fields else key
-            raise Mistake(f"{key} takes no bare value. Write `- {form}`.", key)
+            raise ConfigError(f"{key} takes no bare value. Write `- {form}`.", key)
         options = {kind.main: options}
     try:
         return kind.model_validate(options)
     except ValidationError as error:
-        raise first_mistake(error, key) from None
+        raise first_error(error, key) from None
 
 
-def first_mistake(error: ValidationError, *prefix: str) -> Mistake:
+def first_error(error: ValidationError, *prefix: str) -> ConfigError:
     """Pydantic's first complaint, in the product's words."""
     found = error.errors()[0]
     location, cause = (*prefix, *found["loc"]), found.get("ctx", {}).get("error")
-    if isinstance(cause, Mistake):
-        return Mistake(str(cause), *location, *cause.location)
+    if isinstance(cause, ConfigError):
+        return ConfigError(str(cause), *location, *cause.location)
     if found["type"] == "missing":
-        return Mistake(f"`{location[-1]}` is required.", *location[:-1])
+        return ConfigError(f"`{location[-1]}` is required.", *location[:-1])
     if found["input"] == "softmax":
-        return Mistake(_SOFTMAX, *location)
+        return ConfigError(_SOFTMAX, *location)
     if found["type"] == "literal_error":
         choices = found["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        return Mistake(f"{found['input']!r} is not allowed. {suggest(str(found['input']), choices)}", *location)
+        return ConfigError(f"{found['input']!r} is not allowed. {suggest(str(found['input']), choices)}", *location)
     wanted = found["msg"].split(", unable")[0].replace("Input should", "should")
     if found["type"] == "model_type":
         wanted = "should hold `key: value` lines"
-    return Mistake(f"{wanted}, not {found['input']!r}.", *location)
+    return ConfigError(f"{wanted}, not {found['input']!r}.", *location)
 
 
 ANY_LAYER_SCHEMA = {"title": "any layer"}  # a stand-in, which the config's JSON Schema replaces

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from cnncli.layers.base import ActivationName, AnyLayer, Layer, Modules, Shape, Window
-from cnncli.layers.options import Mistake, Size, expecting, pair
+from cnncli.layers.options import ConfigError, Size, expecting, pair
+from cnncli.layers.pretrained import Pretrained as Pretrained
 
 if TYPE_CHECKING:
     from torch import nn
@@ -35,16 +36,16 @@ def _activation(name: str) -> Modules:
     return {} if name == "linear" else {"_activation": kinds[name]()}
 
 
-def _slide(given: Shape, window: Window, padding: tuple[int, int] = (0, 0)) -> tuple[int, int]:
+def _slide(in_shape: Shape, window: Window, padding: tuple[int, int] = (0, 0)) -> tuple[int, int]:
     """The height and width left by sliding a window over maps that are padded by so much in all."""
     height, width = (
         (side + pad - extent) // stride + 1
-        for side, pad, extent, stride in zip(given[1:], padding, *window, strict=True)
+        for side, pad, extent, stride in zip(in_shape[1:], padding, *window, strict=True)
     )
     if min(height, width) < 1:
-        raise Mistake(
+        raise ConfigError(
             f"the image shrinks to nothing: a {window[0][0]}x{window[0][1]} window does not fit the "
-            f"{given[1]}x{given[2]} that is left. Raise data.size, use `padding: same`, or remove a pool."
+            f"{in_shape[1]}x{in_shape[2]} that is left. Raise data.size, use `padding: same`, or remove a pool."
         )
     return height, width
 
@@ -57,9 +58,9 @@ class Weighted(Layer):
     batchnorm: bool = False
     """Normalise before the activation."""
 
-    def _with_ending(self, modules: Modules, given: Shape) -> Modules:
+    def _with_ending(self, modules: Modules, in_shape: Shape) -> Modules:
         if self.batchnorm:
-            modules["_norm"] = BatchNorm().modules(self.shape(given))[""]
+            modules["_norm"] = BatchNorm().modules(self.shape(in_shape))[""]
         return modules | _activation(self.activation or "relu")
 
     def _offsets(self, width: int) -> int:
@@ -83,7 +84,7 @@ class Convolution(Weighted):
     @model_validator(mode="after")
     def _mode_needs_padding(self) -> Self:
         if self.padding_mode != "zeros" and not any(self.total_padding()):
-            raise Mistake("has no effect without padding. Add `padding: same`.", "padding_mode")
+            raise ConfigError("has no effect without padding. Add `padding: same`.", "padding_mode")
         return self
 
     def filters_and_groups(self, channels: int) -> tuple[int, int]:
@@ -94,7 +95,7 @@ class Convolution(Weighted):
 
         return nn.Conv2d
 
-    def window(self, given: Shape) -> Window:
+    def window(self, in_shape: Shape) -> Window:
         height, width = ((k - 1) * d + 1 for k, d in zip(pair(self.kernel), pair(self.dilation), strict=True))
         return (height, width), pair(self.stride)
 
@@ -106,24 +107,26 @@ class Convolution(Weighted):
         rows, columns = (0, 0) if self.padding == "valid" else pair(self.padding)
         return 2 * rows, 2 * columns
 
-    def shape(self, given: Shape) -> Shape:
+    def shape(self, in_shape: Shape) -> Shape:
         spare = {"reflect": 1, "circular": 0}.get(self.padding_mode)
-        for side, padding in zip(given[1:], self.total_padding(), strict=True):
+        for side, padding in zip(in_shape[1:], self.total_padding(), strict=True):
             if spare is not None and (padding + 1) // 2 > side - spare:
-                raise Mistake(f"{given[1]}x{given[2]} is too small for {self.padding_mode} padding. Use zeros.")
-        return self.filters_and_groups(given[0])[0], *_slide(given, self.window(given), self.total_padding())
+                raise ConfigError(
+                    f"{in_shape[1]}x{in_shape[2]} is too small for {self.padding_mode} padding. Use zeros."
+                )
+        return self.filters_and_groups(in_shape[0])[0], *_slide(in_shape, self.window(in_shape), self.total_padding())
 
-    def _weights(self, given: Shape) -> int:
-        filters, groups = self.filters_and_groups(given[0])
-        return filters * given[0] // groups * prod(pair(self.kernel))
+    def _weights(self, in_shape: Shape) -> int:
+        filters, groups = self.filters_and_groups(in_shape[0])
+        return filters * in_shape[0] // groups * prod(pair(self.kernel))
 
-    def parameters(self, given: Shape) -> int:
-        return self._weights(given) + self._offsets(self.shape(given)[0])
+    def parameters(self, in_shape: Shape) -> int:
+        return self._weights(in_shape) + self._offsets(self.shape(in_shape)[0])
 
-    def multiply_adds(self, given: Shape) -> int:
-        return self._weights(given) * prod(self.shape(given)[1:])
+    def multiply_adds(self, in_shape: Shape) -> int:
+        return self._weights(in_shape) * prod(self.shape(in_shape)[1:])
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
 
         modules: Modules = {}
@@ -137,9 +140,9 @@ class Convolution(Weighted):
             }
             sides = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
             modules["_pad"], rows, columns = pads[self.padding_mode](sides), 0, 0
-        filters, groups = self.filters_and_groups(given[0])
+        filters, groups = self.filters_and_groups(in_shape[0])
         modules[""] = self.module_type()(
-            given[0],
+            in_shape[0],
             filters,
             self.kernel,
             self.stride,
@@ -149,7 +152,7 @@ class Convolution(Weighted):
             bias=not self.batchnorm,
             padding_mode=self.padding_mode if rows or columns else "zeros",
         )
-        return self._with_ending(modules, given)
+        return self._with_ending(modules, in_shape)
 
 
 class Conv(Convolution):
@@ -164,7 +167,7 @@ class Conv(Convolution):
 
     def filters_and_groups(self, channels: int) -> tuple[int, int]:
         if channels % self.groups or self.filters % self.groups:
-            raise Mistake(
+            raise ConfigError(
                 f"{self.groups} groups must divide both the {channels} channels that come in "
                 f"and the {self.filters} filters."
             )
@@ -196,11 +199,13 @@ class Whiten(Convolution):
 
     def filters_and_groups(self, channels: int) -> tuple[int, int]:
         if (values := channels * prod(pair(self.kernel))) > _MOST_WHITENED:
-            raise Mistake(f"a patch holds {values:,} values, and the limit is {_MOST_WHITENED:,}. Lower the kernel.")
+            raise ConfigError(
+                f"a patch holds {values:,} values, and the limit is {_MOST_WHITENED:,}. Lower the kernel."
+            )
         return 2 * values, 1
 
-    def parameters(self, given: Shape) -> int:
-        return self._offsets(self.shape(given)[0]) if self.batchnorm else 0
+    def parameters(self, in_shape: Shape) -> int:
+        return self._offsets(self.shape(in_shape)[0]) if self.batchnorm else 0
 
     def module_type(self) -> type["nn.Conv2d"]:
         from cnncli.layers.modules import Whitening
@@ -224,21 +229,21 @@ class Pool(Layer):
     @classmethod
     def _is_no_size(cls, written: object) -> object:
         if str(written).isdecimal():
-            raise Mistake(f"a bare value is max, avg or sum. For the window, write `pool: {{size: {written}}}`.")
+            raise ConfigError(f"a bare value is max, avg or sum. For the window, write `pool: {{size: {written}}}`.")
         return written
 
-    def window(self, given: Shape) -> Window:
+    def window(self, in_shape: Shape) -> Window:
         return pair(self.size), pair(self.stride or self.size)
 
-    def shape(self, given: Shape) -> Shape:
-        return given[0], *_slide(given, self.window(given))
+    def shape(self, in_shape: Shape) -> Shape:
+        return in_shape[0], *_slide(in_shape, self.window(in_shape))
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
 
         from cnncli.layers.modules import SumPool
 
-        return {"": {"max": nn.MaxPool2d, "avg": nn.AvgPool2d, "sum": SumPool}[self.type](*self.window(given))}
+        return {"": {"max": nn.MaxPool2d, "avg": nn.AvgPool2d, "sum": SumPool}[self.type](*self.window(in_shape))}
 
 
 class GlobalPool(Layer):
@@ -249,10 +254,10 @@ class GlobalPool(Layer):
     type: PoolType = "avg"
     """Which number."""
 
-    def shape(self, given: Shape) -> Shape:
-        return given[:1]
+    def shape(self, in_shape: Shape) -> Shape:
+        return in_shape[:1]
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         from cnncli.layers import modules
 
         return {"": modules.GlobalPool(self.type)}
@@ -263,10 +268,10 @@ class Flatten(Layer):
 
     key, takes = "flatten", "maps"
 
-    def shape(self, given: Shape) -> Shape:
-        return (prod(given),)
+    def shape(self, in_shape: Shape) -> Shape:
+        return (prod(in_shape),)
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
 
         return {"": nn.Flatten()}
@@ -280,19 +285,19 @@ class Dense(Weighted):
     units: Width
     """How many values come out."""
 
-    def shape(self, given: Shape) -> Shape:
+    def shape(self, in_shape: Shape) -> Shape:
         return (self.units,)
 
-    def parameters(self, given: Shape) -> int:
-        return self.multiply_adds(given) + self._offsets(self.units)
+    def parameters(self, in_shape: Shape) -> int:
+        return self.multiply_adds(in_shape) + self._offsets(self.units)
 
-    def multiply_adds(self, given: Shape) -> int:
-        return given[0] * self.units
+    def multiply_adds(self, in_shape: Shape) -> int:
+        return in_shape[0] * self.units
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
 
-        return self._with_ending({"": nn.Linear(given[0], self.units, bias=not self.batchnorm)}, given)
+        return self._with_ending({"": nn.Linear(in_shape[0], self.units, bias=not self.batchnorm)}, in_shape)
 
 
 class Activation(Layer):
@@ -303,7 +308,7 @@ class Activation(Layer):
     type: ActivationName = "relu"
     """Which function."""
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         return _activation(self.type)
 
 
@@ -312,13 +317,13 @@ class BatchNorm(Layer):
 
     key = "batchnorm"
 
-    def parameters(self, given: Shape) -> int:
-        return 2 * given[0]
+    def parameters(self, in_shape: Shape) -> int:
+        return 2 * in_shape[0]
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
 
-        return {"": (nn.BatchNorm2d if len(given) == 3 else nn.BatchNorm1d)(given[0])}
+        return {"": (nn.BatchNorm2d if len(in_shape) == 3 else nn.BatchNorm1d)(in_shape[0])}
 
 
 class Dropout(Layer):
@@ -329,7 +334,7 @@ class Dropout(Layer):
     rate: float = Field(default=0.5, ge=0, lt=1)
     """The share of values that are zeroed."""
 
-    def modules(self, given: Shape) -> Modules:
+    def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
 
         return {"": nn.Dropout(self.rate)}
@@ -356,17 +361,6 @@ class Repeat(Layer):
     """How often."""
     layers: list[AnyLayer] = Field(min_length=1)
     """The layers to repeat."""
-
-
-class Pretrained(Layer):
-    """A backbone from timm, as the first layer. It gives maps to a layer that takes maps, else its embedding."""
-
-    key, main = "pretrained", "name"
-
-    name: str = Field(min_length=1)
-    """An everyday name such as resnet or vgg16, or any timm name."""
-    weights: str | None = None
-    """A local weights file, in place of the download."""
 
 
 class Output(Layer):

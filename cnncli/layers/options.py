@@ -10,7 +10,7 @@ from cnncli.runtime.errors import UserError, suggest
 Location = tuple[str | int, ...]
 
 
-class Mistake(UserError, ValueError):
+class ConfigError(UserError, ValueError):
     """A wrong setting, and the keys that lead to it from whatever is being checked."""
 
     def __init__(self, message: str, *location: str | int) -> None:
@@ -28,7 +28,7 @@ class Options(BaseModel):
     def _refuse_unknown_keys(cls, written: Any) -> Any:
         for key in written if isinstance(written, dict) else ():
             if key not in cls.model_fields:
-                raise Mistake(f"unknown key {key!r}. {cls.advice(str(key))}", key)
+                raise ConfigError(f"unknown key {key!r}. {cls.advice(str(key))}", key)
         return {} if written is None else written
 
     @classmethod
@@ -43,7 +43,7 @@ def expecting(description: str) -> WrapValidator:
         try:
             return handler(value)
         except ValidationError:
-            raise Mistake(f"expected {description}, not {value!r}.") from None
+            raise ConfigError(f"expected {description}, not {value!r}.") from None
 
     return WrapValidator(validate)
 

@@ -6,7 +6,7 @@ from math import prod
 
 from cnncli.layers import kinds
 from cnncli.layers.base import Shape
-from cnncli.layers.stack import Step, walk
+from cnncli.layers.stack import LayerPlan, walk
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,20 @@ class Field:
     centre: float = 0.5
 
 
-def summarize(steps: Sequence[Step]) -> list[LayerRow]:
+def summarize(steps: Sequence[LayerPlan]) -> list[LayerRow]:
     return [
-        LayerRow(step.name, step.shape, step.parameters, step.multiply_adds, seen and (seen[0].extent, seen[1].extent))
+        LayerRow(
+            step.name, step.out_shape, step.parameters, step.multiply_adds, seen and (seen[0].extent, seen[1].extent)
+        )
         for step, seen in zip(steps, fields(steps), strict=True)
     ]
 
 
-def fields(steps: Sequence[Step]) -> Iterator[tuple[Field, Field] | None]:
+def fields(steps: Sequence[LayerPlan]) -> Iterator[tuple[Field, Field] | None]:
     """Each step's receptive field, down and across. None once a value sees the whole image."""
     seen: tuple[Field, Field] | None = Field(), Field()
     for step in steps:
-        if len(step.shape) == 1 or isinstance(step.layer, kinds.Pretrained):
+        if len(step.out_shape) == 1 or isinstance(step.layer, kinds.Pretrained):
             seen = None
         for inner in walk([step]):
             if seen and inner.name != "projection":
@@ -46,15 +48,15 @@ def fields(steps: Sequence[Step]) -> Iterator[tuple[Field, Field] | None]:
         yield seen
 
 
-def _grown(field: Field, step: Step, axis: int) -> Field:
-    extent, stride = (part[axis] for part in step.layer.window(step.given))
+def _grown(field: Field, step: LayerPlan, axis: int) -> Field:
+    extent, stride = (part[axis] for part in step.layer.window(step.in_shape))
     before = step.layer.total_padding()[axis] // 2 if isinstance(step.layer, kinds.Convolution) else 0
     centre = field.centre + ((extent - 1) / 2 - before) * field.jump
     return Field(field.extent + (extent - 1) * field.jump, field.jump * stride, centre)
 
 
-def activation_values(steps: Sequence[Step]) -> int:
+def activation_values(steps: Sequence[LayerPlan]) -> int:
     """About how many numbers a backward pass keeps for one image."""
     if isinstance(steps[0].layer, kinds.Pretrained):
-        return 50 * prod(steps[0].given)
-    return prod(steps[0].given) + 2 * sum(prod(step.shape) for step in walk(steps))
+        return 50 * prod(steps[0].in_shape)
+    return prod(steps[0].in_shape) + 2 * sum(prod(step.out_shape) for step in walk(steps))

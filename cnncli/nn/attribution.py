@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cnncli.layers import kinds
-from cnncli.layers.stack import Step
+from cnncli.layers.stack import LayerPlan
 from cnncli.layers.summary import fields
 from cnncli.nn.backbones import Backbone
 from cnncli.nn.objective import Objective
@@ -22,7 +22,7 @@ class Heat:
     columns: np.ndarray
 
 
-def textbook_order(model: nn.Sequential, steps: Sequence[Step]) -> Iterator[tuple[Step, str, nn.Module]]:
+def textbook_order(model: nn.Sequential, steps: Sequence[LayerPlan]) -> Iterator[tuple[LayerPlan, str, nn.Module]]:
     """The modules after the normalisation as the config orders them, whatever the builder swapped for speed."""
     for step in steps:
         for name, module in model.named_children():
@@ -31,7 +31,7 @@ def textbook_order(model: nn.Sequential, steps: Sequence[Step]) -> Iterator[tupl
 
 
 def grad_cam(
-    model: nn.Sequential, steps: Sequence[Step], image: Tensor, objective: Objective, index: int
+    model: nn.Sequential, steps: Sequence[LayerPlan], image: Tensor, objective: Objective, index: int
 ) -> Heat | None:
     """For one image (1, channels, height, width), on the last convolution that leaves a map. None if there is none."""
     places = [number for number, step in enumerate(steps) if _leaves_maps(step)]
@@ -58,8 +58,8 @@ def grad_cam(
     return Heat(heat / max(heat.max(), 1e-12), target.name if target else "backbone", *centres)
 
 
-def _leaves_maps(step: Step) -> bool:
-    is_map = len(step.shape) == 3 and step.shape[1] * step.shape[2] > 1
+def _leaves_maps(step: LayerPlan) -> bool:
+    is_map = len(step.out_shape) == 3 and step.out_shape[1] * step.out_shape[2] > 1
     return is_map and isinstance(step.layer, kinds.Convolution | kinds.Residual | kinds.Activation)
 
 

@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cnncli.layers.base import Shape
 from cnncli.layers.kinds import Pretrained
-from cnncli.layers.options import Mistake
-from cnncli.layers.stack import Step
+from cnncli.layers.options import ConfigError
+from cnncli.layers.stack import LayerPlan
 from cnncli.runtime.errors import UserError, suggest
 from cnncli.support.progress import log
 
@@ -35,13 +35,13 @@ _LARGEST_DEFAULT_SIZE = 384
 class Backbone(nn.Module):
     """A timm network without its classifier, giving maps (batch, channels, height, width) or its embedding."""
 
-    def __init__(self, name: str, given: Shape, maps: bool, weights: Path | None = None) -> None:
+    def __init__(self, name: str, in_shape: Shape, maps: bool, weights: Path | None = None) -> None:
         super().__init__()
         import timm
 
         options: dict[str, Any] = {"num_classes": 0}
         if timm.get_pretrained_cfg(name).fixed_input_size:  # type: ignore[union-attr]
-            options["img_size"] = given[1:]
+            options["img_size"] = in_shape[1:]
         if weights:
             options |= {"pretrained": True, "pretrained_cfg_overlay": {"file": str(weights), "custom_load": False}}
         logging.getLogger("timm").setLevel(logging.ERROR)
@@ -88,7 +88,7 @@ def timm_name(written: str) -> str:
     if name is None:
         advice = suggest(written, [*EVERYDAY_NAMES, *known.values()])
         advice = advice if advice.startswith("Did") else suggest(written, EVERYDAY_NAMES) + " Or any timm name."
-        raise Mistake(f"unknown backbone {written!r}. {advice}", "model", 0)
+        raise ConfigError(f"unknown backbone {written!r}. {advice}", "model", 0)
     settings = timm.get_pretrained_cfg(name)
     return f"{name.partition('.')[0]}.{settings.tag}" if settings and settings.tag else name
 
@@ -106,39 +106,39 @@ def own_size(layer: Pretrained) -> int:
 
 
 @cache
-def measure(layer: Pretrained, given: Shape, maps: bool) -> Step:
+def measure(layer: Pretrained, in_shape: Shape, maps: bool) -> LayerPlan:
     """A backbone's output shape and cost, found without allocating weights."""
     name = timm_name(layer.name)
     try:
         with torch.device("meta"):
-            backbone = Backbone(name, given, maps).eval()
+            backbone = Backbone(name, in_shape, maps).eval()
     except (RuntimeError, NotImplementedError):  # a few architectures compute real values as they are built
-        backbone = Backbone(name, given, maps).eval().to("meta")
+        backbone = Backbone(name, in_shape, maps).eval().to("meta")
     except (ValueError, AssertionError) as error:
-        raise Mistake(f"{name} cannot take {given[1]}x{given[2]} images: {error}", "data", "size") from None
+        raise ConfigError(f"{name} cannot take {in_shape[1]}x{in_shape[2]} images: {error}", "data", "size") from None
     patch = getattr(getattr(backbone.net, "patch_embed", None), "patch_size", None)
-    if isinstance(patch, tuple) and (given[1] % patch[0] or given[2] % patch[1]):
-        raise Mistake(f"must be a multiple of {patch[0]}, or {name} would not see the edges.", "data", "size")
+    if isinstance(patch, tuple) and (in_shape[1] % patch[0] or in_shape[2] % patch[1]):
+        raise ConfigError(f"must be a multiple of {patch[0]}, or {name} would not see the edges.", "data", "size")
     try:
         with FlopCounterMode(display=False) as counter:
-            shape = tuple(backbone(torch.empty(1, *given, device="meta")).shape[1:])
+            shape = tuple(backbone(torch.empty(1, *in_shape, device="meta")).shape[1:])
     except (RuntimeError, ValueError, AssertionError, AttributeError) as error:
-        raise Mistake(
-            f"{name} cannot take {given[1]}x{given[2]} images here; its own size is {own_size(layer)}. "
+        raise ConfigError(
+            f"{name} cannot take {in_shape[1]}x{in_shape[2]} images here; its own size is {own_size(layer)}. "
             f"({str(error).splitlines()[0]})",
             "data",
             "size",
         ) from None
     parameters = sum(parameter.numel() for parameter in backbone.parameters())
     resolved = Pretrained(name=name, weights=layer.weights)
-    return Step("backbone", resolved, given, shape, parameters, counter.get_total_flops() // 2)
+    return LayerPlan("backbone", resolved, in_shape, shape, parameters, counter.get_total_flops() // 2)
 
 
-def load_pretrained(step: Step) -> Backbone:
+def load_pretrained(step: LayerPlan) -> Backbone:
     assert isinstance(step.layer, Pretrained)
     file = weights_file(step.layer)
     try:
-        return Backbone(step.layer.name, step.given, len(step.shape) == 3, file)
+        return Backbone(step.layer.name, step.in_shape, len(step.out_shape) == 3, file)
     except Exception as error:  # safetensors, pickle and torch each have their own
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(f"{file} does not hold weights for {step.layer.name}: {reason}") from error
@@ -148,13 +148,13 @@ def weights_file(layer: Pretrained) -> Path:
     """The local file, else the hub's cached copy (for which no network is touched), else a download."""
     if layer.weights:
         if not Path(layer.weights).is_file():
-            raise Mistake(f"{layer.weights} does not exist.", "model", 0, "pretrained", "weights")
+            raise ConfigError(f"{layer.weights} does not exist.", "model", 0, "pretrained", "weights")
         return Path(layer.weights)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     name, repository = timm_name(layer.name), settings_of(layer).hf_hub_id
     if not repository:
-        raise Mistake(f"the hub has no weights for {name}. Name a file in `weights`.", "model", 0)
+        raise ConfigError(f"the hub has no weights for {name}. Name a file in `weights`.", "model", 0)
     if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
         return Path(cached)
     log.info(f"Downloading {name} (licence: {settings_of(layer).license or 'see its page'}) from huggingface.co.")

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from cnncli.layers.base import parse_layer
-from cnncli.layers.stack import Step
+from cnncli.layers.stack import LayerPlan
 from cnncli.nn.builder import assemble, plan
 from cnncli.nn.device import free_memory
 from cnncli.runtime.card import Card
@@ -69,7 +69,7 @@ def read_card(path: Path) -> Card:
     return Card.from_metadata(load_tensors(path)[1], path)
 
 
-def steps_of(card: Card) -> list[Step]:
+def steps_of(card: Card) -> list[LayerPlan]:
     height, width, channels = card.preprocessing.shape
     layers = [parse_layer(layer) for layer in card.layers]
     return plan(layers, (channels, height, width), len(card.classes), card.multi_label)

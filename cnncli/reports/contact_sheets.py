@@ -25,7 +25,7 @@ class Strip:
     side: int = 120  # the longer side of each tile
 
 
-def sheet(strips: Sequence[Strip], columns: int = 8, width: int = 1032) -> Image.Image:
+def contact_sheet(strips: Sequence[Strip], columns: int = 8, width: int = 1032) -> Image.Image:
     parts = [_draw(strip, columns, width) for strip in strips if len(strip.images)]
     return Image.fromarray(np.vstack([*map(np.asarray, parts)]))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from cnncli.runtime.decision import UNSURE
 from cnncli.runtime.errors import UserError, suggest
-from cnncli.scoring.metrics import Scores, by_threshold, marks, score
+from cnncli.scoring.metrics import Scores, by_threshold, multi_hot, score
 from cnncli.support.text import counted, csv_line
 
 _MOST_CLASSES_BY_THRESHOLD = 50
@@ -62,7 +62,9 @@ class Evaluation:
         if name not in self.classes:
             raise UserError(f"The model has no class {name!r}. {suggest(name, self.classes)}")
         column, rows = self.classes.index(name), self.counted_rows
-        return by_threshold(self.probabilities[rows, column], marks(self.labels[rows], len(self.classes))[:, column])
+        return by_threshold(
+            self.probabilities[rows, column], multi_hot(self.labels[rows], len(self.classes))[:, column]
+        )
 
     def names(self, answer: np.ndarray) -> str:
         """One row of `labels` or `decisions` in words."""
@@ -72,7 +74,7 @@ class Evaluation:
 
     def mistakes(self, most: int) -> list[tuple[int, float]]:
         """The rows of the most confident mistakes, each with that confidence."""
-        truth, said = marks(self.labels, len(self.classes)), marks(self.decisions, len(self.classes))
+        truth, said = multi_hot(self.labels, len(self.classes)), multi_hot(self.decisions, len(self.classes))
         sureness = np.where(said, self.probabilities, 1 - self.probabilities)
         wrong = (said != truth) if self.labels.ndim == 2 else (said & ~truth)
         confidence = np.where(wrong, sureness, 0).max(axis=1)

@@ -70,7 +70,7 @@ def score(
     multi_label, count = labels.ndim == 2, len(labels)
     if decisions is None:
         decisions = probabilities >= 0.5 if multi_label else probabilities.argmax(axis=1)
-    truth, said = marks(labels, len(classes)), marks(decisions, len(classes))
+    truth, said = multi_hot(labels, len(classes)), multi_hot(decisions, len(classes))
     hits, support, claimed = (truth & said).sum(axis=0), truth.sum(axis=0), said.sum(axis=0)
     recall, f1 = hits / support.clip(1), 2 * hits / (support + claimed).clip(1)
     precisions = [average_precision(probabilities[:, c], truth[:, c]) for c in range(len(classes))]
@@ -107,7 +107,7 @@ def most_confused(counts: list[list[int]], classes: list[str]) -> list[tuple[str
     return [(classes[true], classes[said], int(errors[true, said])) for true, said in worst if errors[true, said]]
 
 
-def marks(labels: np.ndarray, classes: int) -> np.ndarray:
+def multi_hot(labels: np.ndarray, classes: int) -> np.ndarray:
     """Labels of either kind as booleans (images, classes)."""
     return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
 

@@ -15,9 +15,9 @@ from cnncli.nn.augment import Draws, augment
 from cnncli.nn.device import as_images, resident_copy, sent
 from cnncli.nn.objective import Objective
 from cnncli.runtime.parallel import map_ahead
-from cnncli.scoring.metrics import marks
+from cnncli.scoring.metrics import multi_hot
 from cnncli.training.defaults import batch_size_for
-from cnncli.training.distributed import Team
+from cnncli.training.distributed import ProcessGroup
 
 _ORDER, _AUGMENTATION, _FLIPS = range(3)
 _OWN_MEMORY = ("cuda",)  # the CPU and Apple's GPU read the cache where it lies
@@ -31,11 +31,11 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Feed:
+class BatchLoader:
     dataset: Dataset
     config: Config
     objective: Objective
-    team: Team
+    team: ProcessGroup
     features: Callable[[np.ndarray], np.ndarray] | None = None  # a frozen backbone's for rows, in place of pixels
 
     @property
@@ -57,7 +57,7 @@ class Feed:
         if labels.ndim == 1:
             chance = 1 / counts[labels]
         else:  # an image counts as its rarest label
-            chance = (marks(labels, len(counts)) / counts).max(axis=1)
+            chance = (multi_hot(labels, len(counts)) / counts).max(axis=1)
             chance[chance == 0] = 1 / max(1, (chance == 0).sum())
         return np.array_split(rng.choice(rows, len(rows), p=chance / chance.sum()), self.steps_per_epoch)
 

@@ -14,7 +14,7 @@ from cnncli.runtime.errors import CnnError, UserError
 Value = TypeVar("Value")
 
 
-class Team:
+class ProcessGroup:
     """One process alone. The leader is the one process that writes and prints."""
 
     rank, size = 0, 1
@@ -23,14 +23,14 @@ class Team:
         self.device = device
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def share(self, count: int) -> slice:
         """This process's part of so many items. The parts are in order, and cover each item once."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def from_leader(self, make: Callable[[], Value]) -> Value:
+    def from_main(self, make: Callable[[], Value]) -> Value:
         """What the leader alone computes, or its error, for everyone."""
         return make()
 
@@ -50,7 +50,7 @@ class Team:
         """Give everyone the leader's batch-norm statistics, since those are the ones that get saved."""
 
 
-class Distributed(Team):
+class DistributedGroup(ProcessGroup):
     def __init__(self, device: torch.device, store: distributed.Store, rank: int, size: int, local_rank: int) -> None:
         if device.type == "cuda":
             if local_rank >= torch.cuda.device_count():
@@ -64,9 +64,9 @@ class Distributed(Team):
             distributed.new_group(backend="nccl") if device.type == "cuda" and distributed.is_nccl_available() else None
         )
 
-    def from_leader(self, make: Callable[[], Value]) -> Value:
+    def from_main(self, make: Callable[[], Value]) -> Value:
         box: list[Any] = [None]
-        if self.leads:
+        if self.is_main:
             try:
                 box = [make()]
             except CnnError as error:

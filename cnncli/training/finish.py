@@ -21,7 +21,7 @@ from cnncli.runs.split_file import read_split, splits_by_content
 from cnncli.runtime.decision import Decider
 from cnncli.runtime.engine import Engine, OnnxEngine
 from cnncli.scoring.evaluation import Evaluation
-from cnncli.scoring.metrics import marks, score
+from cnncli.scoring.metrics import multi_hot, score
 from cnncli.support import files
 from cnncli.support.progress import Progress, log
 from cnncli.training.journal import Journal
@@ -119,7 +119,7 @@ def _compare(earlier: Run, dataset: Dataset, evaluations: list[Evaluation]) -> d
     found = pair(np.ones(len(fresh), bool))
     found["summary"] = f"Beside {earlier.path.name}, on images that neither trained on; {found['summary']}."
     is_new_class = np.array([name not in answers for name in new.classes])
-    shared = ~(marks(new.labels[fresh], len(new.classes)) & is_new_class).any(axis=1)
+    shared = ~(multi_hot(new.labels[fresh], len(new.classes)) & is_new_class).any(axis=1)
     if shared.any() and not shared.all():
         found["shared_classes"] = pair(shared)
         found["summary"] += f" On the classes that both know, {found['shared_classes']['summary']}."

@@ -17,13 +17,13 @@ from torch import distributed
 from cnncli.nn.device import choose_device
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support import machine
-from cnncli.training.distributed import Distributed, Team
+from cnncli.training.distributed import DistributedGroup, ProcessGroup
 
 _STORE_VARIABLE = "CNN_TEAM_STORE"
 
 
 @contextmanager
-def join(device_name: str, processes: int) -> Iterator[Team]:
+def join(device_name: str, processes: int) -> Iterator[ProcessGroup]:
     device = choose_device(device_name)
     if machine.rank() is not None:
         if processes > 1 or device.index is not None:
@@ -33,11 +33,11 @@ def join(device_name: str, processes: int) -> Iterator[Team]:
     elif processes > 1:
         with (
             _followers(device, processes) as (store, children),
-            _disbanding(Distributed(device, _meet(store, 0, processes, children), 0, processes, 0)) as team,
+            _disbanding(DistributedGroup(device, _meet(store, 0, processes, children), 0, processes, 0)) as team,
         ):
             yield team
     else:
-        yield Team(device)
+        yield ProcessGroup(device)
 
 
 def job_name() -> str | None:
@@ -48,14 +48,14 @@ def job_name() -> str | None:
     return f"{os.environ['TORCHELASTIC_RUN_ID']} {launcher.pid} {launcher.create_time():.0f}"
 
 
-def _join_launched(device: torch.device) -> Team:
+def _join_launched(device: torch.device) -> ProcessGroup:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store: distributed.Store
     if path := os.environ.get(_STORE_VARIABLE):
         store = distributed.FileStore(path, size)
     else:
         store, _, _ = next(distributed.rendezvous("env://"))
-    return Distributed(device, _meet(store, rank, size), rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+    return DistributedGroup(device, _meet(store, rank, size), rank, size, int(os.environ.get("LOCAL_RANK", rank)))
 
 
 def _meet(
@@ -78,7 +78,7 @@ def _meet(
 
 
 @contextmanager
-def _disbanding(team: Team) -> Iterator[Team]:
+def _disbanding(team: ProcessGroup) -> Iterator[ProcessGroup]:
     try:
         yield team
     finally:

@@ -17,7 +17,7 @@ from cnncli.nn.folding import FoldedNorms
 from cnncli.nn.objective import Objective
 from cnncli.support.progress import log
 from cnncli.training.batches import Batch
-from cnncli.training.distributed import Team
+from cnncli.training.distributed import ProcessGroup
 from cnncli.training.optimizers import load_optimizer_state, make_optimizers, optimizer_state
 from cnncli.training.schedule import Position
 
@@ -29,7 +29,12 @@ View = Callable[[nn.Sequential], nn.Module]
 
 class Learner:
     def __init__(
-        self, model: nn.Sequential, settings: Train, objective: Objective, team: Team, view: View = lambda model: model
+        self,
+        model: nn.Sequential,
+        settings: Train,
+        objective: Objective,
+        team: ProcessGroup,
+        view: View = lambda model: model,
     ) -> None:
         """`view` gives the part of the model that batches enter: less than all of it, if they are cached features."""
         self.model, self.settings, self.objective, self.team, self.view = model, settings, objective, team, view
@@ -162,7 +167,7 @@ def part_of(state: dict[str, Tensor], part: str) -> dict[str, Tensor]:
     return {name.removeprefix(f"{part}."): tensor for name, tensor in state.items() if name.startswith(f"{part}.")}
 
 
-def _seed_dropout(team: Team, seed: int, step: int) -> None:
+def _seed_dropout(team: ProcessGroup, seed: int, step: int) -> None:
     number = int(np.random.SeedSequence([seed, step, team.rank]).generate_state(1)[0])
     seeders = {"cuda": torch.cuda.manual_seed, "mps": torch.mps.manual_seed}
     seeders.get(team.device.type, torch.default_generator.manual_seed)(number)

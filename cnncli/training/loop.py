@@ -5,14 +5,14 @@ import time
 
 from cnncli.support.progress import Progress, log
 from cnncli.training import interrupts
-from cnncli.training.batches import Feed
+from cnncli.training.batches import BatchLoader
 from cnncli.training.journal import Journal
 from cnncli.training.learner import Learner
 from cnncli.training.role import OnEpoch
 from cnncli.training.schedule import READ_EVERY_STEPS, learning_rate
 
 
-def fit(learner: Learner, feed: Feed, journal: Journal, on_epoch: OnEpoch | None = None) -> None:
+def fit(learner: Learner, feed: BatchLoader, journal: Journal, on_epoch: OnEpoch | None = None) -> None:
     """Train until the schedule ends. On a signal, save and raise KeyboardInterrupt."""
     with interrupts.deferred() as signals:
         while not journal.position.is_done:
@@ -25,7 +25,7 @@ def fit(learner: Learner, feed: Feed, journal: Journal, on_epoch: OnEpoch | None
             raise KeyboardInterrupt
 
 
-def _train_epoch(learner: Learner, feed: Feed, journal: Journal, signals: list[int]) -> None:
+def _train_epoch(learner: Learner, feed: BatchLoader, journal: Journal, signals: list[int]) -> None:
     position, clock, settings = journal.position, journal.clock, learner.settings
     batches = feed.epoch(position.epoch)
     held_out = [len(feed.dataset.rows[split]) / feed.batch_size for split in ("val", "test")]
@@ -51,7 +51,7 @@ def _train_epoch(learner: Learner, feed: Feed, journal: Journal, signals: list[i
                 break
 
 
-def _end_epoch(learner: Learner, feed: Feed, journal: Journal) -> None:
+def _end_epoch(learner: Learner, feed: BatchLoader, journal: Journal) -> None:
     position, started, rows = journal.position, time.monotonic(), feed.dataset.rows["val"]
     _collect(learner, journal)
     logits = (

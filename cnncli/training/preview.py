@@ -8,7 +8,7 @@ from cnncli.data.dataset import Dataset
 from cnncli.nn.augment import Draws, augment
 from cnncli.nn.device import as_images, as_pixels
 from cnncli.nn.objective import Objective
-from cnncli.reports.contact_sheets import Strip, sheet
+from cnncli.reports.contact_sheets import Strip, contact_sheet
 
 _COLUMNS = 8
 
@@ -27,4 +27,4 @@ def augmented_sheet(dataset: Dataset, config: Config, count: int) -> Image.Image
         images, _ = augment(as_images(pixels[repeated]), targets, options, Draws(rng, len(repeated)))
         named = ", ".join(f"{key} {value}" for key, value in options.model_dump(exclude_defaults=True).items())
         strips.append(Strip(f"Augmented: {named}", list(as_pixels(images))))
-    return sheet(strips, columns=_COLUMNS)
+    return contact_sheet(strips, columns=_COLUMNS)

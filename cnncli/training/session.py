@@ -10,8 +10,8 @@ from cnncli.config.loading import to_yaml
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset, Earlier, prepare, training_classes
 from cnncli.data.manifest import Manifest
-from cnncli.layers.options import Mistake
-from cnncli.layers.stack import Step
+from cnncli.layers.options import ConfigError
+from cnncli.layers.stack import LayerPlan
 from cnncli.nn import backbones
 from cnncli.nn.builder import assemble, plan
 from cnncli.nn.device import as_images, choose_precision, tune_for_training
@@ -27,9 +27,9 @@ from cnncli.support import files
 from cnncli.support.progress import log
 from cnncli.support.text import counted
 from cnncli.training import defaults, transfer
-from cnncli.training.batches import Feed
+from cnncli.training.batches import BatchLoader
 from cnncli.training.checkpoint import Checkpoint, read_checkpoint
-from cnncli.training.distributed import Team
+from cnncli.training.distributed import ProcessGroup
 from cnncli.training.journal import Journal
 from cnncli.training.learner import Learner, part_of
 from cnncli.training.loop import fit
@@ -39,28 +39,28 @@ from cnncli.training.schedule import Clock, Position
 from cnncli.training.start import check_fit, first_model
 
 
-def train_run(run: Run, config: Config, manifest: Manifest, team: Team, started: float, role: Role) -> None:
+def train_run(run: Run, config: Config, manifest: Manifest, team: ProcessGroup, started: float, role: Role) -> None:
     tune_for_training(team.device)
-    saved = team.from_leader(lambda: read_checkpoint(run))
+    saved = team.from_main(lambda: read_checkpoint(run))
     config = defaults.with_size(config)
     steps = plan(config.model, config.input_shape, len(training_classes(manifest)), manifest.multi_label)
     check_fit(config, steps, team)
     if (backbone := config.backbone) and not (saved or config.train.start_from):
-        team.from_leader(lambda: backbones.weights_file(backbone))  # a failed download should not wait for decoding
+        team.from_main(lambda: backbones.weights_file(backbone))  # a failed download should not wait for decoding
     dataset = _dataset(run, config, manifest, saved, team)
     steps = plan(config.model, config.input_shape, len(dataset.classes), dataset.multi_label)
 
-    model = assemble(steps) if saved or not team.leads else first_model(config, steps, dataset)
+    model = assemble(steps) if saved or not team.is_main else first_model(config, steps, dataset)
     if saved:
         model.load_state_dict(part_of(saved.tensors, "model"))
     to_device(model, team.device).eval()
     precision = choose_precision(config.train.precision, team.device)
-    config = team.from_leader(lambda: defaults.with_schedule(config, model, len(dataset.rows["train"]), precision))
+    config = team.from_main(lambda: defaults.with_schedule(config, model, len(dataset.rows["train"]), precision))
     journal = _open_journal(run, config, steps, dataset, saved, team, started)
     _announce(run, config, steps, dataset, team, journal.position)
 
     _train(model, config, steps, dataset, journal, saved, team, role)
-    if team.leads:
+    if team.is_main:
         from cnncli.training.finish import finish  # the first step should not wait for ONNX and Matplotlib
 
         result = finish(run, dataset, journal, team.device, role)
@@ -69,12 +69,12 @@ def train_run(run: Run, config: Config, manifest: Manifest, team: Team, started:
         )
 
 
-def _dataset(run: Run, config: Config, manifest: Manifest, saved: Checkpoint | None, team: Team) -> Dataset:
+def _dataset(run: Run, config: Config, manifest: Manifest, saved: Checkpoint | None, team: ProcessGroup) -> Dataset:
     preprocessing, earlier = defaults.preprocessing_for(config), Earlier()
     before = run if saved else Run(Path(config.train.start_from)) if config.train.start_from else None
-    lines = team.from_leader(lambda: read_split(before)) if before else []
+    lines = team.from_main(lambda: read_split(before)) if before else []
     if before:
-        card = saved.card if saved else team.from_leader(lambda: read_card(before.model_file))
+        card = saved.card if saved else team.from_main(lambda: read_card(before.model_file))
         preprocessing = replace(preprocessing, levels=card.preprocessing.levels)
         earlier = Earlier(card.classes, splits_by_content(lines))
     dataset = prepare(manifest, config.data, preprocessing, config.train.seed, earlier)
@@ -89,12 +89,18 @@ def _dataset(run: Run, config: Config, manifest: Manifest, saved: Checkpoint | N
     if len(dataset.rows["train"]) < 2 * team.size:
         raise UserError(f"Training needs at least {2 * team.size} images: two for each process.")
     if config.train.patience and not len(dataset.rows["val"]):
-        raise Mistake("needs validation images, and none could be held out.", "train", "patience")
+        raise ConfigError("needs validation images, and none could be held out.", "train", "patience")
     return dataset
 
 
 def _open_journal(
-    run: Run, config: Config, steps: list[Step], dataset: Dataset, saved: Checkpoint | None, team: Team, started: float
+    run: Run,
+    config: Config,
+    steps: list[LayerPlan],
+    dataset: Dataset,
+    saved: Checkpoint | None,
+    team: ProcessGroup,
+    started: float,
 ) -> Journal:
     """Write what is settled. From here on the folder's records belong to this attempt."""
     settings = config.train
@@ -107,20 +113,22 @@ def _open_journal(
     if config.backbone:  # in full, and without the path of a file that the model no longer needs
         layers[0] = {"pretrained": {"name": backbones.timm_name(config.backbone.name)}}
     card = Card(dataset.classes, dataset.multi_label, layers, dataset.images.preprocessing, config.augment.flip)
-    if team.leads:
+    if team.is_main:
         for outdated in (run.result_file, run.onnx_file, run.onnx_file.with_suffix(".int8.onnx"), run.report_file):
             outdated.unlink(missing_ok=True)
         files.write(run.config_file, to_yaml(config))
         write_split(run, dataset)
     clock = Clock(started, settings.time, position.seconds)
-    journal = Journal(run if team.leads else None, card, settings, position, clock)
+    journal = Journal(run if team.is_main else None, card, settings, position, clock)
     if journal.board:
         journal.board.config(to_yaml(config))
         journal.board.picture("train", "training_images", encoded(augmented_sheet(dataset, config, 16)))
     return journal
 
 
-def _announce(run: Run, config: Config, steps: list[Step], dataset: Dataset, team: Team, position: Position) -> None:
+def _announce(
+    run: Run, config: Config, steps: list[LayerPlan], dataset: Dataset, team: ProcessGroup, position: Position
+) -> None:
     sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in dataset.rows.items() if len(rows))
     log.info(f"Data: {sizes} images in {counted(len(dataset.classes), 'class')} ({listed(dataset.classes, 8)}).")
     where = f"{team.device.type}{f' in {team.size} processes' if team.size > 1 else ''}"
@@ -132,11 +140,11 @@ def _announce(run: Run, config: Config, steps: list[Step], dataset: Dataset, tea
 def _train(
     model: nn.Sequential,
     config: Config,
-    steps: list[Step],
+    steps: list[LayerPlan],
     dataset: Dataset,
     journal: Journal,
     saved: Checkpoint | None,
-    team: Team,
+    team: ProcessGroup,
     role: Role,
 ) -> None:
     settings, position = config.train, journal.position
@@ -146,25 +154,25 @@ def _train(
         objective = replace(objective, weights=weights.to(team.device))
     is_light = settings.finetune == "frozen" and not config.augment.is_on
     if is_light:  # too little work to share
-        if not team.leads:
+        if not team.is_main:
             return
-        team = Team(team.device)
+        team = ProcessGroup(team.device)
     # A GPU runs the frozen part about as fast as it could be read back.
     may_cut = (
         settings.finetune == "partial" and not config.augment.is_on and team.size == 1 and team.device.type == "cpu"
     )
     features = None
-    if config.backbone and team.leads and not position.is_done and (is_light or may_cut or not position.history):
+    if config.backbone and team.is_main and not position.is_done and (is_light or may_cut or not position.history):
         features = transfer.extract(model, steps, dataset, journal, may_cut)
         if not position.history:
             transfer.fit_head(model, features, dataset, objective, journal)
             if not settings.epochs or not _has_time_for_steps(features, dataset, journal.clock, is_light):
                 position.fraction = 1.0
             journal.save({f"model.{name}": tensor for name, tensor in model.state_dict().items()}, ends_epoch=True)
-    journal.position = team.from_leader(lambda: position)
+    journal.position = team.from_main(lambda: position)
     if journal.position.is_done:
         return
-    feed = Feed(dataset, config, objective, team)
+    feed = BatchLoader(dataset, config, objective, team)
     if features and (is_light or features.to_head) and np.isin(dataset.rows["train"], features.rows).all():
         learner, feed = Learner(model, settings, objective, team, features.rest), replace(feed, features=features.take)
     else:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset
 from cnncli.layers.modules import Whitening
-from cnncli.layers.options import Mistake
-from cnncli.layers.stack import Step, walk
+from cnncli.layers.options import ConfigError
+from cnncli.layers.stack import LayerPlan, walk
 from cnncli.layers.summary import activation_values
 from cnncli.nn.builder import assemble
 from cnncli.nn.device import as_images, free_memory
@@ -21,19 +21,19 @@ from cnncli.runs.folder import Run
 from cnncli.runtime.errors import UserError
 from cnncli.support.text import byte_size
 from cnncli.training.defaults import batch_size_for
-from cnncli.training.distributed import Team
+from cnncli.training.distributed import ProcessGroup
 
 _BYTES_PER_WEIGHT = 24  # itself, its gradient, two moments, and copies while saving
 
 
-def check_fit(config: Config, steps: Sequence[Step], team: Team) -> None:
+def check_fit(config: Config, steps: Sequence[LayerPlan], team: ProcessGroup) -> None:
     """Refuse, before anything is allocated, a model or a batch that cannot work on this machine."""
     train, free = config.train, free_memory(team.device)
     weights = sum(step.parameters for step in steps)
     frozen = steps[0].parameters if config.backbone and train.finetune != "full" else 0
     if (need := _BYTES_PER_WEIGHT * (weights - frozen // 2)) > free:
         largest = max(steps, key=lambda step: step.parameters)
-        raise Mistake(
+        raise ConfigError(
             f"its {weights:,} parameters need about {byte_size(need)} of memory to train, and "
             f"{byte_size(free)} is free. Most are in {largest.name}: pool more before it, or make it narrower.",
             "model",
@@ -45,19 +45,19 @@ def check_fit(config: Config, steps: Sequence[Step], team: Team) -> None:
             f"One step needs about {byte_size(need)} of memory, and {byte_size(free)} is free. "
             "Raise train.accumulate, or lower train.batch_size or data.size."
         )
-    norms_vectors = any(np.prod(step.shape[1:]) == 1 and step.has_norm for step in walk(steps))
+    norms_vectors = any(np.prod(step.out_shape[1:]) == 1 and step.has_norm for step in walk(steps))
     if own_batch < (2 if norms_vectors else 1):
         reason = "two images, for batch norm" if norms_vectors else "an image"
-        raise Mistake(f"is too small: each process needs {reason}.", "train", "batch_size")
+        raise ConfigError(f"is too small: each process needs {reason}.", "train", "batch_size")
 
 
-def first_model(config: Config, steps: Sequence[Step], dataset: Dataset) -> nn.Sequential:
+def first_model(config: Config, steps: Sequence[LayerPlan], dataset: Dataset) -> nn.Sequential:
     torch.manual_seed(config.train.seed)
     model = assemble(steps, pretrained=not config.train.start_from)
     if config.train.start_from:
         _inherit(model, Run(Path(config.train.start_from)), dataset)
     elif not config.backbone:
-        count = max(8, min(1000, 5_000_000 // int(np.prod(steps[0].given))))
+        count = max(8, min(1000, 5_000_000 // int(np.prod(steps[0].in_shape))))
         rows = np.random.default_rng(0).permutation(dataset.rows["train"])[:count]
         _fit_to_images(model, as_images(dataset.images.take(rows)))
     if config.train.init == "identity" and not config.train.start_from:

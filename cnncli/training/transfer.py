@@ -18,7 +18,7 @@ from cnncli.config.schema import Train
 from cnncli.data import splits
 from cnncli.data.dataset import Dataset
 from cnncli.layers import kinds
-from cnncli.layers.stack import Step
+from cnncli.layers.stack import LayerPlan
 from cnncli.nn.cutting import After, Before, find_cut
 from cnncli.nn.device import as_images
 from cnncli.nn.features import Extractor
@@ -59,7 +59,9 @@ class Features:
             return torch.cat([self.to_head(torch.from_numpy(self.take(np.array(part)))) for part in batched(rows, 32)])
 
 
-def extract(model: nn.Sequential, steps: Sequence[Step], dataset: Dataset, journal: Journal, may_cut: bool) -> Features:
+def extract(
+    model: nn.Sequential, steps: Sequence[LayerPlan], dataset: Dataset, journal: Journal, may_cut: bool
+) -> Features:
     """The features of the validation images, and of as many training images as memory and time allow.
 
     With `may_cut` they are taken, if possible, where partial fine-tuning begins, so that it can use them too.
@@ -69,7 +71,7 @@ def extract(model: nn.Sequential, steps: Sequence[Step], dataset: Dataset, journ
     memory = psutil.virtual_memory().total / 4  # not what is free, so that a resumed run decides the same
     head_start = 3 if isinstance(steps[1].layer, kinds.GlobalPool | kinds.Flatten) else 2
     trunk: nn.Module = model[:head_start]
-    shape, to_head, given = steps[head_start - 2].shape, None, steps[0].given
+    shape, to_head, given = steps[head_start - 2].out_shape, None, steps[0].in_shape
     rest: View = itemgetter(slice(head_start, None))
     unused: set[Tensor] = set()
     shares = rate_shares(model, journal.settings.finetune)
@@ -113,7 +115,7 @@ def fit_head(
     if not all(isinstance(layer, nn.Dropout) for layer in head[:-1]):
         fit_layers(head, objective, train, val or None)
     elif len(val) < _ENOUGH_TO_CHOOSE and _suits_folds(dataset, rows) and _is_unbiased(settings):
-        fold = splits.folds(splits.strata(train.labels), dataset.bundle[rows], FOLDS, [settings.seed])
+        fold = splits.folds(splits.strata(train.labels), dataset.group_id[rows], FOLDS, [settings.seed])
         logits = fit_linear(output, objective, train, fold)
         assert logits is not None
         temperature = objective.fit_temperature(logits, train.labels)
@@ -146,7 +148,7 @@ def _is_unbiased(settings: Train) -> bool:
 
 def _suits_folds(dataset: Dataset, rows: np.ndarray) -> bool:
     """Every fold needs images, and a class needs several for any fold to learn it from the others."""
-    distinct = len(np.unique(dataset.bundle[rows]))
+    distinct = len(np.unique(dataset.group_id[rows]))
     return len(rows) <= _MOST_FOR_FOLDS and distinct >= max(FOLDS, 2 * len(dataset.classes))
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from measure import describe_machine, scratch, show
 
 import cnncli
-from cnncli.api.choosing import LADDER
-from cnncli.config.schema import Data
+from cnncli.api.choosing import PRESETS
+from cnncli.config.data import Data
 from cnncli.data.sources import scan
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -27,7 +27,7 @@ with scratch() as work:
             chosen = random.Random(0).sample(samples, int(count or 500))
             csv.writer(file).writerows([("file", "labels"), *((s.path, ";".join(s.labels)) for s in chosen)])
     show("Backbone", "Size", "Seconds", *(Path(text).name for text in arguments.data))
-    for name, size, _ in LADDER:
+    for name, size, _ in PRESETS:
         started, scores = time.perf_counter(), []
         for table in tables:
             config = {"data": {"path": table, "size": size, "val": 0}, "model": [{"pretrained": name}]}

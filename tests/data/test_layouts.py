@@ -12,7 +12,7 @@ from cnncli import UserError
 from cnncli.config.loading import load_config
 from cnncli.data.dataset import prepare
 from cnncli.data.sources import scan
-from cnncli.layers.options import Mistake
+from cnncli.layers.options import ConfigError
 from cnncli.runtime.pixels import Preprocessing
 
 
@@ -171,7 +171,7 @@ def test_exclude_and_keys_that_do_not_apply():
     Path("list.txt").write_text("# reason\nd/cat/0.png\n\ndog\\1.png\n")
     assert counts("d", exclude="list.txt") == {("train", "cat"): 2, ("train", "dog"): 2}
     for keys in ({"exclude": ["nowhere.png"]}, {"label_column": "x"}, {"group": "folder"}, {"group": "patient"}):
-        with pytest.raises(Mistake):
+        with pytest.raises(ConfigError):
             counts("d", **keys)
 
 

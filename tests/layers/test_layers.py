@@ -132,7 +132,7 @@ def test_any_valid_stack_has_the_shapes_and_costs_inferred(body, ending, height,
     for step, _, module in textbook_order(model, steps):
         values = module(values)
         shapes[step.name] = values.shape[1:]
-    assert all(step.shape == shapes.get(step.name, step.given) for step in steps)
+    assert all(step.out_shape == shapes.get(step.name, step.in_shape) for step in steps)
     torch.testing.assert_close(values, logits)
 
 

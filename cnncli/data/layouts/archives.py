@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from cnncli.config.schema import Data
+from cnncli.config.data import Data
 from cnncli.data.cache import unpacked
 from cnncli.data.manifest import Manifest, Sample, canonical, split_within
 from cnncli.runtime.errors import UserError, listed

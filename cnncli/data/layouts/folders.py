@@ -70,7 +70,7 @@ def _without_paperwork(tree: Folder, known: Collection[str]) -> Folder:
 
 
 def _unwrap(folder: Folder, known: Collection[str], keep_lone_class: bool = False) -> Folder:
-    """Step through folders that only wrap the next, as unzipping leaves them."""
+    """LayerPlan through folders that only wrap the next, as unzipping leaves them."""
     while len(folder.children) == 1 and canonical(folder.children[0].name) not in known:
         child = folder.children[0]
         is_wrapper = child.name == folder.name or child.name.lower() in _WRAPPERS or split_named(child.name)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cnncli.config.schema import Data
+from cnncli.config.data import Data
 from cnncli.data.layouts.sheet import Row, Sheet, folded
 from cnncli.runtime.errors import UserError, listed
 from cnncli.support.progress import log

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from cnncli.config.schema import Data
+from cnncli.config.data import Data
 from cnncli.data.layouts.finder import Finder
 from cnncli.data.layouts.labels import holds_marks, is_yes, label_columns, read_labels
 from cnncli.data.layouts.sheet import Row, Sheet, folded, read_sheet
