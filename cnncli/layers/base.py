@@ -1,6 +1,9 @@
 """What every layer provides, and the ways in which one may be written."""
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import PlainSerializer, PlainValidator, ValidationError, WithJsonSchema
 
@@ -11,14 +14,71 @@ if TYPE_CHECKING:
     from torch import nn
 
 Shape = tuple[int, ...]  # (channels, height, width), or (features,) once flattened
-Window = tuple[tuple[int, int], tuple[int, int]]  # extent and stride, each as (height, width)
-Modules = dict[str, "nn.Module"]  # by the suffix that each adds to its layer's name
+Chain = Callable[..., list["LayerPlan"]]  # plans (layers, their input shape, *the keys that lead to them in the config)
+Modules = dict[str, "nn.Module"]  # by the suffix that each adds to its layer's name: "", "_norm", ...
 
 ActivationName = Literal["relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu", "linear"]
 
 _SOFTMAX = "softmax belongs only in the last layer, as `output: softmax`, which is sized from the data."
 
 LAYERS: dict[str, type["Layer"]] = {}
+
+
+@dataclass(frozen=True)
+class Window:
+    """A receptive field along one axis, in pixels of the input."""
+
+    extent: int = 1  # how many pixels one output value sees
+    jump: int = 1  # the distance between neighbouring output values
+    before: int = 0  # padding
+    after: int = 0
+
+    @property
+    def centre(self) -> float:
+        """Where the first output value lies."""
+        return self.extent / 2 - self.before
+
+    def positions(self, side: int) -> int:
+        return (self.before + side + self.after - self.extent) // self.jump + 1
+
+    def then(self, later: "Window") -> "Window":
+        """The window of this layer and a `later` one together."""
+        before, after = self.before + later.before * self.jump, self.after + later.after * self.jump
+        return Window(self.extent + (later.extent - 1) * self.jump, self.jump * later.jump, before, after)
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    name: str  # also names its modules, so it is part of the stored format
+    layer: "Layer"
+    in_shape: Shape
+    out_shape: Shape
+    parameters: int  # with those of its paths
+    multiply_adds: int
+    paths: Mapping[str, Sequence["LayerPlan"]] = field(default_factory=dict, hash=False)  # a container's layers
+
+    @classmethod
+    def of_container(cls, name: str, layer: "Layer", in_shape: Shape, out_shape: Shape, **paths: list[Self]) -> Self:
+        inner = [plan for path in paths.values() for plan in path]
+        costs = sum(plan.parameters for plan in inner), sum(plan.multiply_adds for plan in inner)
+        return cls(name, layer, in_shape, out_shape, *costs, paths)
+
+    @property
+    def has_norm(self) -> bool:
+        return getattr(self.layer, "batchnorm", self.layer.key == "batchnorm")
+
+    body = property(lambda self: self.paths.get("body", ()))
+    shortcut = property(lambda self: self.paths.get("shortcut", ()))
+
+    def window(self, axis: int) -> Window:
+        """Its receptive field down (`axis` 0) or across (1). A container's is that of its widest path."""
+        windows = [window_of(path, axis) for path in self.paths.values()]
+        return max(windows, key=lambda window: window.extent, default=self.layer.window(axis))
+
+
+def window_of(plans: Iterable[LayerPlan], axis: int) -> Window:
+    """The receptive field, along `axis`, of `plans` that run one after another."""
+    return reduce(Window.then, (plan.window(axis) for plan in plans), Window())
 
 
 class Layer(Options):
@@ -33,21 +93,24 @@ class Layer(Options):
         if "key" in vars(cls):
             LAYERS[cls.key] = cls
 
+    def plan(self, name: str, in_shape: Shape, chain: Chain) -> LayerPlan:
+        """A container overrides this, and plans its own layers with `chain`."""
+        return LayerPlan(name, self, in_shape, self.shape(in_shape), *self.costs(in_shape))
+
+    def build(self, plan: LayerPlan) -> Modules:
+        return self.modules(plan.in_shape)
+
     def shape(self, in_shape: Shape) -> Shape:
         return in_shape
 
     def modules(self, in_shape: Shape) -> Modules:
         raise NotImplementedError
 
-    def parameters(self, in_shape: Shape) -> int:
-        return 0
+    def costs(self, in_shape: Shape) -> tuple[int, int]:
+        return 0, 0  # parameters, and multiply-adds for one image
 
-    def multiply_adds(self, in_shape: Shape) -> int:
-        return 0
-
-    def window(self, in_shape: Shape) -> Window:
-        """How much of its input one output sees."""
-        return (1, 1), (1, 1)
+    def window(self, axis: int) -> Window:
+        return Window()
 
     def written(self) -> Any:
         options = self.model_dump(mode="json", exclude_none=True)

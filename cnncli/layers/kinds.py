@@ -1,16 +1,13 @@
 """Every layer that a stack can name. Torch is imported only when modules are asked for."""
 
 from math import prod
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from cnncli.layers.base import ActivationName, AnyLayer, Layer, Modules, Shape, Window
+from cnncli.layers.base import ActivationName, AnyLayer, Chain, Layer, LayerPlan, Modules, Shape, Window, window_of
 from cnncli.layers.options import ConfigError, Size, expecting, pair
 from cnncli.layers.pretrained import Pretrained as Pretrained
-
-if TYPE_CHECKING:
-    from torch import nn
 
 _MOST_WHITENED = 768
 
@@ -23,28 +20,18 @@ PoolType = Literal["max", "avg", "sum"]
 
 
 def _activation(name: str) -> Modules:
-    from torch import nn
+    from cnncli.layers.modules import ACTIVATIONS
 
-    kinds = {
-        "relu": nn.ReLU,
-        "leaky_relu": nn.LeakyReLU,
-        "sigmoid": nn.Sigmoid,
-        "tanh": nn.Tanh,
-        "gelu": nn.GELU,
-        "silu": nn.SiLU,
-    }
-    return {} if name == "linear" else {"_activation": kinds[name]()}
+    return {} if name == "linear" else {"_activation": ACTIVATIONS[name.replace("_", "")]()}
 
 
-def _slide(in_shape: Shape, window: Window, padding: tuple[int, int] = (0, 0)) -> tuple[int, int]:
-    """The height and width left by sliding a window over maps that are padded by so much in all."""
-    height, width = (
-        (side + pad - extent) // stride + 1
-        for side, pad, extent, stride in zip(in_shape[1:], padding, *window, strict=True)
-    )
+def _slide(layer: Layer, in_shape: Shape) -> tuple[int, int]:
+    """The height and width that are left once the layer's window has slid over maps of `in_shape`."""
+    down, across = layer.window(0), layer.window(1)
+    height, width = down.positions(in_shape[1]), across.positions(in_shape[2])
     if min(height, width) < 1:
         raise ConfigError(
-            f"the image shrinks to nothing: a {window[0][0]}x{window[0][1]} window does not fit the "
+            f"the image shrinks to nothing: a {down.extent}x{across.extent} window does not fit the "
             f"{in_shape[1]}x{in_shape[2]} that is left. Raise data.size, use `padding: same`, or remove a pool."
         )
     return height, width
@@ -58,13 +45,13 @@ class Weighted(Layer):
     batchnorm: bool = False
     """Normalise before the activation."""
 
-    def _with_ending(self, modules: Modules, in_shape: Shape) -> Modules:
+    def _with_norm_and_activation(self, modules: Modules, in_shape: Shape) -> Modules:
         if self.batchnorm:
             modules["_norm"] = BatchNorm().modules(self.shape(in_shape))[""]
         return modules | _activation(self.activation or "relu")
 
-    def _offsets(self, width: int) -> int:
-        return width * (2 if self.batchnorm else 1)  # a norm's scale and shift replace the bias
+    def _bias_parameters(self, width: int) -> int:
+        return width * (2 if self.batchnorm else 1)  # BatchNorm's scale and shift take the place of the bias
 
 
 class Convolution(Weighted):
@@ -83,76 +70,54 @@ class Convolution(Weighted):
 
     @model_validator(mode="after")
     def _mode_needs_padding(self) -> Self:
-        if self.padding_mode != "zeros" and not any(self.total_padding()):
+        if self.padding_mode != "zeros" and not (self.window(0).after or self.window(1).after):
             raise ConfigError("has no effect without padding. Add `padding: same`.", "padding_mode")
         return self
 
     def filters_and_groups(self, channels: int) -> tuple[int, int]:
         raise NotImplementedError
 
-    def module_type(self) -> type["nn.Conv2d"]:
-        from torch import nn
-
-        return nn.Conv2d
-
-    def window(self, in_shape: Shape) -> Window:
-        height, width = ((k - 1) * d + 1 for k, d in zip(pair(self.kernel), pair(self.dilation), strict=True))
-        return (height, width), pair(self.stride)
-
-    def total_padding(self) -> tuple[int, int]:
-        """Rows and columns added, both sides together."""
-        if self.padding == "same":
-            height, width = self.window(())[0]
-            return height - 1, width - 1
-        rows, columns = (0, 0) if self.padding == "valid" else pair(self.padding)
-        return 2 * rows, 2 * columns
+    def window(self, axis: int) -> Window:
+        extent = (pair(self.kernel)[axis] - 1) * pair(self.dilation)[axis] + 1
+        margin = 0 if isinstance(self.padding, str) else pair(self.padding)[axis]
+        before, after = ((extent - 1) // 2, extent // 2) if self.padding == "same" else (margin, margin)
+        return Window(extent, pair(self.stride)[axis], before, after)
 
     def shape(self, in_shape: Shape) -> Shape:
-        spare = {"reflect": 1, "circular": 0}.get(self.padding_mode)
-        for side, padding in zip(in_shape[1:], self.total_padding(), strict=True):
-            if spare is not None and (padding + 1) // 2 > side - spare:
-                raise ConfigError(
-                    f"{in_shape[1]}x{in_shape[2]} is too small for {self.padding_mode} padding. Use zeros."
-                )
-        return self.filters_and_groups(in_shape[0])[0], *_slide(in_shape, self.window(in_shape), self.total_padding())
+        spare = {"reflect": 1, "circular": 0}.get(self.padding_mode)  # these copy their padding from inside the map
+        if spare is not None and any(self.window(axis).after > in_shape[1 + axis] - spare for axis in (0, 1)):
+            raise ConfigError(f"{in_shape[1]}x{in_shape[2]} is too small for {self.padding_mode} padding. Use zeros.")
+        return self.filters_and_groups(in_shape[0])[0], *_slide(self, in_shape)
 
-    def _weights(self, in_shape: Shape) -> int:
+    def costs(self, in_shape: Shape) -> tuple[int, int]:
         filters, groups = self.filters_and_groups(in_shape[0])
-        return filters * in_shape[0] // groups * prod(pair(self.kernel))
-
-    def parameters(self, in_shape: Shape) -> int:
-        return self._weights(in_shape) + self._offsets(self.shape(in_shape)[0])
-
-    def multiply_adds(self, in_shape: Shape) -> int:
-        return self._weights(in_shape) * prod(self.shape(in_shape)[1:])
+        weights = filters * in_shape[0] // groups * prod(pair(self.kernel))
+        return weights + self._bias_parameters(filters), weights * prod(self.shape(in_shape)[1:])
 
     def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
 
+        from cnncli.layers.modules import PADS, Whitening
+
         modules: Modules = {}
-        rows, columns = self.total_padding()
-        if rows % 2 or columns % 2:  # an even kernel pads unevenly, which a convolution cannot do itself
-            pads = {
-                "zeros": nn.ZeroPad2d,
-                "reflect": nn.ReflectionPad2d,
-                "replicate": nn.ReplicationPad2d,
-                "circular": nn.CircularPad2d,
-            }
-            sides = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
-            modules["_pad"], rows, columns = pads[self.padding_mode](sides), 0, 0
+        down, across = self.window(0), self.window(1)
+        padding = down.before, across.before
+        if padding != (down.after, across.after):  # an even kernel pads unevenly, which Conv2d cannot do itself
+            modules["_pad"] = PADS[self.padding_mode]((across.before, across.after, down.before, down.after))
+            padding = 0, 0
         filters, groups = self.filters_and_groups(in_shape[0])
-        modules[""] = self.module_type()(
+        modules[""] = (Whitening if isinstance(self, Whiten) else nn.Conv2d)(
             in_shape[0],
             filters,
             self.kernel,
             self.stride,
-            padding=(rows // 2, columns // 2),
+            padding=padding,
             dilation=self.dilation,
             groups=groups,
             bias=not self.batchnorm,
-            padding_mode=self.padding_mode if rows or columns else "zeros",
+            padding_mode=self.padding_mode if any(padding) else "zeros",
         )
-        return self._with_ending(modules, in_shape)
+        return self._with_norm_and_activation(modules, in_shape)
 
 
 class Conv(Convolution):
@@ -204,13 +169,8 @@ class Whiten(Convolution):
             )
         return 2 * values, 1
 
-    def parameters(self, in_shape: Shape) -> int:
-        return self._offsets(self.shape(in_shape)[0]) if self.batchnorm else 0
-
-    def module_type(self) -> type["nn.Conv2d"]:
-        from cnncli.layers.modules import Whitening
-
-        return Whitening
+    def costs(self, in_shape: Shape) -> tuple[int, int]:
+        return 2 * self.shape(in_shape)[0] if self.batchnorm else 0, super().costs(in_shape)[1]
 
 
 class Pool(Layer):
@@ -232,18 +192,16 @@ class Pool(Layer):
             raise ConfigError(f"a bare value is max, avg or sum. For the window, write `pool: {{size: {written}}}`.")
         return written
 
-    def window(self, in_shape: Shape) -> Window:
-        return pair(self.size), pair(self.stride or self.size)
+    def window(self, axis: int) -> Window:
+        return Window(pair(self.size)[axis], pair(self.stride or self.size)[axis])
 
     def shape(self, in_shape: Shape) -> Shape:
-        return in_shape[0], *_slide(in_shape, self.window(in_shape))
+        return in_shape[0], *_slide(self, in_shape)
 
     def modules(self, in_shape: Shape) -> Modules:
-        from torch import nn
+        from cnncli.layers.modules import POOLS
 
-        from cnncli.layers.modules import SumPool
-
-        return {"": {"max": nn.MaxPool2d, "avg": nn.AvgPool2d, "sum": SumPool}[self.type](*self.window(in_shape))}
+        return {"": POOLS[self.type](pair(self.size), pair(self.stride or self.size))}
 
 
 class GlobalPool(Layer):
@@ -288,16 +246,15 @@ class Dense(Weighted):
     def shape(self, in_shape: Shape) -> Shape:
         return (self.units,)
 
-    def parameters(self, in_shape: Shape) -> int:
-        return self.multiply_adds(in_shape) + self._offsets(self.units)
-
-    def multiply_adds(self, in_shape: Shape) -> int:
-        return in_shape[0] * self.units
+    def costs(self, in_shape: Shape) -> tuple[int, int]:
+        return in_shape[0] * self.units + self._bias_parameters(self.units), in_shape[0] * self.units
 
     def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
 
-        return self._with_ending({"": nn.Linear(in_shape[0], self.units, bias=not self.batchnorm)}, in_shape)
+        return self._with_norm_and_activation(
+            {"": nn.Linear(in_shape[0], self.units, bias=not self.batchnorm)}, in_shape
+        )
 
 
 class Activation(Layer):
@@ -317,8 +274,8 @@ class BatchNorm(Layer):
 
     key = "batchnorm"
 
-    def parameters(self, in_shape: Shape) -> int:
-        return 2 * in_shape[0]
+    def costs(self, in_shape: Shape) -> tuple[int, int]:
+        return 2 * in_shape[0], 0
 
     def modules(self, in_shape: Shape) -> Modules:
         from torch import nn
@@ -350,6 +307,32 @@ class Residual(Layer):
 
     layers: list[AnyLayer] = Field(min_length=1)
     """The layers that the input skips."""
+
+    def plan(self, name: str, in_shape: Shape, chain: Chain) -> LayerPlan:
+        body = chain(self.layers, in_shape, "layers")
+        shape = body[-1].out_shape
+        if len(in_shape) != len(shape):
+            raise ConfigError("a residual cannot flatten its input. Move flatten or global_pool after it.")
+        shortcut = [] if shape == in_shape else [self._projection(body).plan("projection", in_shape, chain)]
+        if shortcut and shortcut[0].out_shape != shape:
+            raise ConfigError(
+                f"a residual adds its {'x'.join(map(str, in_shape))} input to its {'x'.join(map(str, shape))} "
+                "output, and no stride links the two. Give its convolutions `padding: same`."
+            )
+        return LayerPlan.of_container(name, self, in_shape, shape, body=body, shortcut=shortcut)
+
+    def _projection(self, body: list[LayerPlan]) -> Layer:
+        """The cheapest layer that could take the input to the shape of the body's output."""
+        (width, *sides), normed = body[-1].out_shape, any(plan.has_norm for plan in body)
+        if not sides:
+            return Dense.model_construct(units=width, activation="linear", batchnorm=normed)
+        stride = window_of(body, 0).jump, window_of(body, 1).jump
+        return Conv.model_construct(filters=width, kernel=1, stride=stride, activation="linear", batchnorm=normed)
+
+    def build(self, plan: LayerPlan) -> Modules:
+        from cnncli.layers import build, modules
+
+        return {"": modules.Residual(*map(build.sequential, plan.paths.values()))}
 
 
 class Repeat(Layer):

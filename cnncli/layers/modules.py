@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_NOISE_VARIANCE = 5e-4  # whitening does not raise weaker patterns to full strength
+_NOISE_VARIANCE = 5e-4  # added to each variance, so that whitening does not amplify noise
 
 
 class Normalize(nn.Module):
@@ -40,14 +40,12 @@ class Whitening(nn.Conv2d):
         self.weight.copy_(torch.cat([filters, -filters]).view(self.weight.shape))
 
 
-class SumPool(nn.Module):
-    # Average pooling's `divisor_override` would do this too, but the ONNX exporter drops it silently.
-    def __init__(self, size: tuple[int, int], stride: tuple[int, int]) -> None:
-        super().__init__()
-        self.average, self.area = nn.AvgPool2d(size, stride), size[0] * size[1]
+class SumPool(nn.AvgPool2d):
+    kernel_size: tuple[int, int]
 
     def forward(self, maps: Tensor) -> Tensor:
-        return self.average(maps) * self.area
+        # `divisor_override=1` would do this too, but the ONNX exporter drops it silently.
+        return super().forward(maps) * (self.kernel_size[0] * self.kernel_size[1])
 
 
 class GlobalPool(nn.Module):
@@ -69,3 +67,13 @@ class Residual(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.body(inputs) + self.shortcut(inputs)
+
+
+ACTIVATIONS = {kind.__name__.lower(): kind for kind in (nn.ReLU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU)}
+PADS = {
+    "zeros": nn.ZeroPad2d,
+    "reflect": nn.ReflectionPad2d,
+    "replicate": nn.ReplicationPad2d,
+    "circular": nn.CircularPad2d,
+}
+POOLS = {"max": nn.MaxPool2d, "avg": nn.AvgPool2d, "sum": SumPool}

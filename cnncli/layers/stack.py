@@ -1,39 +1,18 @@
-"""From a list of layers to a plan with every shape known, or to the mistake that prevents one."""
+"""From a list of layers to plans with every shape known, or to the mistake that prevents them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from cnncli.layers import kinds
-from cnncli.layers.base import Layer, Shape
+from cnncli.layers.base import Layer, LayerPlan, Shape
 from cnncli.layers.options import ConfigError, Location
 
 MAX_LAYERS = 2000
 
 _TRAILING = kinds.Activation | kinds.BatchNorm | kinds.Dropout
 
-
-@dataclass(frozen=True)
-class LayerPlan:
-    """A layer in its place. A residual's own layers are its `body` and its `shortcut`."""
-
-    name: str
-    layer: Layer
-    in_shape: Shape
-    out_shape: Shape
-    parameters: int
-    multiply_adds: int
-    body: tuple["LayerPlan", ...] = ()
-    shortcut: tuple["LayerPlan", ...] = ()
-
-    @property
-    def has_norm(self) -> bool:
-        return getattr(self.layer, "batchnorm", isinstance(self.layer, kinds.BatchNorm))
-
-
-# Measures a backbone: (layer, input shape, whether maps are wanted) to its step.
-Measure = Callable[[kinds.Pretrained, Shape, bool], LayerPlan]
-_Placed = tuple[Location, Layer]
+Measure = Callable[[kinds.Pretrained, Shape, bool], LayerPlan]  # (backbone, input shape, whether maps are wanted)
 
 
 def backbone_of(layers: Sequence[Layer]) -> kinds.Pretrained | None:
@@ -56,46 +35,41 @@ def output_units(layers: Sequence[Layer], classes: int, multi_label: bool) -> in
     return 1
 
 
-def _roomy(layer: kinds.Pretrained, in_shape: Shape, maps: bool) -> LayerPlan:
-    """A stand-in for a backbone that is not loaded, which any later layer fits."""
+def _placeholder(layer: kinds.Pretrained, in_shape: Shape, maps: bool) -> LayerPlan:
+    """Stands for a backbone that is not loaded, with an output so large that any later layer fits."""
     channels = 720_720 * 1024  # divisible by any likely number of groups
     return LayerPlan("", layer, in_shape, (channels, 4096, 4096) if maps else (channels,), 0, 0)
 
 
 def check(layers: Sequence[Layer], in_shape: Shape) -> list[LayerPlan]:
-    """The hidden steps, or what is wrong with them, before the data is read or a backbone is loaded."""
-    return _Planner(_roomy).hidden(layers, in_shape)
+    """The plans of `layers` up to the output, for images of `in_shape`. Needs neither the data nor a backbone."""
+    return _Planner(_placeholder).hidden(layers, in_shape)
 
 
 def plan(
-    layers: Sequence[Layer], in_shape: Shape, classes: int, multi_label: bool, measure: Measure = _roomy
+    layers: Sequence[Layer], in_shape: Shape, classes: int, multi_label: bool, measure: Measure = _placeholder
 ) -> list[LayerPlan]:
-    """The steps from an image shaped (channels, height, width) to the output's logits."""
+    """The plans of `layers`, from images of `in_shape` to the logits of `classes`. `measure` plans a backbone."""
     units = output_units(layers, classes, multi_label)
-    steps = _Planner(measure).hidden(layers, in_shape)
+    plans = _Planner(measure).hidden(layers, in_shape)
     if not isinstance(layers[-1], kinds.Output):
-        last = next((s for s in reversed(steps) if not isinstance(s.layer, _TRAILING)), None)
-        if last and isinstance(last.layer, kinds.Dense) and last.layer.units in (1, classes):
+        last = next((p.layer for p in reversed(plans) if not isinstance(p.layer, _TRAILING)), None)
+        if isinstance(last, kinds.Dense) and last.units in (1, classes):
             raise ConfigError(
-                f"the stack ends in `dense: {last.layer.units}`, but the layer that scores the classes is added "
-                f"for you. Replace it with `output: {'sigmoid' if last.layer.units == 1 else 'softmax'}`.",
+                f"the stack ends in `dense: {last.units}`, but the layer that scores the classes is added "
+                f"for you. Replace it with `output: {'sigmoid' if last.units == 1 else 'softmax'}`.",
                 "model",
                 max(index for index, layer in enumerate(layers) if not isinstance(layer, _TRAILING)),
             )
-    output = kinds.Dense(units=units, activation="linear")
-    return [*steps, _step("output", output, steps[-1].out_shape)]
+    output, features = kinds.Dense(units=units, activation="linear"), plans[-1].out_shape
+    return [*plans, LayerPlan("output", output, features, (units,), *output.costs(features))]
 
 
-def walk(steps: Sequence[LayerPlan]) -> Iterator[LayerPlan]:
-    for step in steps:
-        yield step
-        yield from walk(step.body + step.shortcut)
-
-
-def _step(name: str, layer: Layer, in_shape: Shape) -> LayerPlan:
-    return LayerPlan(
-        name, layer, in_shape, layer.shape(in_shape), layer.parameters(in_shape), layer.multiply_adds(in_shape)
-    )
+def walk(plans: Iterable[LayerPlan]) -> Iterator[LayerPlan]:
+    """Each of `plans`, and after a container all that it holds."""
+    for plan in plans:
+        yield plan
+        yield from walk(inner for path in plan.paths.values() for inner in path)
 
 
 class _Planner:
@@ -105,21 +79,15 @@ class _Planner:
         self.unrolled = 0
 
     def hidden(self, layers: Sequence[Layer], in_shape: Shape) -> list[LayerPlan]:
-        """The steps before the output layer."""
-        last = ("model", len(layers) - 1)
-        placed = list(self._unroll(layers[:-1] if isinstance(layers[-1], kinds.Output) else layers, ("model",)))
-        steps = []
-        if backbone := backbone_of(layers):
-            placed = placed[1:]
-            needs = (layer.takes for _, layer in _leaves(placed) if layer.takes != "either")
-            steps.append(self.measure(backbone, in_shape, next(needs, "vector") == "maps"))
-            in_shape = steps[0].out_shape
-        steps += self._chain(placed, in_shape)
-        if len(steps[-1].out_shape if steps else in_shape) != 1:
-            raise ConfigError("the output needs a vector. Add `flatten` or `global_pool` before it.", *last)
-        return steps
+        """The plans of all but the output layer."""
+        hidden = layers[:-1] if isinstance(layers[-1], kinds.Output) else layers
+        plans = self._chain(("model",), (), hidden, in_shape)
+        if len(plans[-1].out_shape if plans else in_shape) != 1:
+            message = "the output needs a vector. Add `flatten` or `global_pool` before it."
+            raise ConfigError(message, "model", len(layers) - 1)
+        return plans
 
-    def _unroll(self, layers: Sequence[Layer], parent: Location) -> Iterator[_Placed]:
+    def _unroll(self, layers: Sequence[Layer], parent: Location) -> Iterator[tuple[Location, Layer]]:
         for index, layer in enumerate(layers):
             location = (*parent, index)
             if isinstance(layer, kinds.Repeat):
@@ -131,54 +99,39 @@ class _Planner:
                 raise ConfigError(f"the stack is past the limit of {MAX_LAYERS:,} layers.", *location[:2])
             yield location, layer
 
-    def _chain(self, placed: list[_Placed], in_shape: Shape, after: Sequence[_Placed] = ()) -> list[LayerPlan]:
-        """`after` follows the residual that these layers are in: its activation, past the sum, is theirs."""
-        steps = []
-        for index, (location, layer) in enumerate(placed):
-            following = [*placed[index + 1 :], *after]
+    def _chain(
+        self, parent: Location, after: Sequence[Layer], layers: Sequence[Layer], in_shape: Shape, *keys: str | int
+    ) -> list[LayerPlan]:
+        """Plan `layers`, which the config has at `parent` and `keys`. `after` are those that follow their container."""
+        located, plans = list(self._unroll(layers, (*parent, *keys))), []
+        for index, (location, layer) in enumerate(located):
+            following = [*(later for _, later in located[index + 1 :]), *after]
             try:
-                _check_place(layer, in_shape)
-                if isinstance(layer, kinds.Whiten) and location != ("model", 0):
-                    raise ConfigError("`whiten` is fitted to the images, so it must be the first layer.")
-                if isinstance(layer, kinds.Weighted) and _is_replaced(layer, following):
-                    layer = layer.model_copy(update={"activation": "linear"})
-                self.names[layer.key] += 1
-                name = f"{layer.key}{self.names[layer.key]}"
-                if isinstance(layer, kinds.Residual):
-                    steps.append(self._residual(name, layer, in_shape, location, following))
-                else:
-                    steps.append(_step(name, layer, in_shape))
+                plans.append(self._plan(layer, location, in_shape, following))
             except ConfigError as error:
                 raise ConfigError(str(error), *(error.location or location)) from None
-            in_shape = steps[-1].out_shape
-        return steps
+            in_shape = plans[-1].out_shape
+        return plans
 
-    def _residual(
-        self, name: str, layer: kinds.Residual, in_shape: Shape, location: Location, after: list[_Placed]
-    ) -> LayerPlan:
-        body = self._chain(list(self._unroll(layer.layers, (*location, "residual", "layers"))), in_shape, after)
-        shape = body[-1].out_shape
-        shortcut = () if shape == in_shape else (_step("projection", _projection(body), in_shape),)
-        if shortcut and shortcut[0].out_shape != shape:
-            raise ConfigError(
-                f"a residual adds its {'x'.join(map(str, in_shape))} input to its {'x'.join(map(str, shape))} "
-                "output, and no stride links the two. Give its convolutions `padding: same`."
-            )
-        inner = (*body, *shortcut)
-        step = LayerPlan(name, layer, in_shape, shape, sum(s.parameters for s in inner), 0, tuple(body), shortcut)
-        return replace(step, multiply_adds=sum(s.multiply_adds for s in inner))
+    def _plan(self, layer: Layer, location: Location, in_shape: Shape, following: Sequence[Layer]) -> LayerPlan:
+        _check_place(layer, location, in_shape)
+        if isinstance(layer, kinds.Pretrained):
+            return self.measure(layer, in_shape, next(_needs(following), "vector") == "maps")
+        if isinstance(layer, kinds.Weighted) and layer.activation is None and _starts_with_activation(following):
+            layer = layer.model_copy(update={"activation": "linear"})
+        self.names[layer.key] += 1
+        name = f"{layer.key}{self.names[layer.key]}"
+        return layer.plan(name, in_shape, partial(self._chain, (*location, layer.key), following))
 
 
-def _leaves(placed: Sequence[_Placed]) -> Iterator[_Placed]:
-    for location, layer in placed:
-        if isinstance(layer, kinds.Residual | kinds.Repeat):
-            yield from _leaves([(location, inner) for inner in layer.layers])
-        else:
-            yield location, layer
+def _needs(layers: Sequence[Layer]) -> Iterator[str]:
+    """What each layer takes, maps or a vector, leaving out those that take either."""
+    for layer in layers:
+        yield from _needs(getattr(layer, "layers", ())) if layer.takes == "either" else [layer.takes]
 
 
-def _check_place(layer: Layer, in_shape: Shape) -> None:
-    if isinstance(layer, kinds.Pretrained):
+def _check_place(layer: Layer, location: Location, in_shape: Shape) -> None:
+    if isinstance(layer, kinds.Pretrained) and location != ("model", 0):
         raise ConfigError("a pretrained backbone must be the first layer.")
     if isinstance(layer, kinds.Output):
         raise ConfigError("`output` must be the last layer.")
@@ -186,28 +139,11 @@ def _check_place(layer: Layer, in_shape: Shape) -> None:
         raise ConfigError(f"{layer.key} needs maps, but they were flattened. Move it before flatten or global_pool.")
     if layer.takes == "vector" and len(in_shape) != 1:
         raise ConfigError(f"{layer.key} needs a vector. Add `flatten` or `global_pool` before it.")
+    if isinstance(layer, kinds.Whiten) and location != ("model", 0):
+        raise ConfigError("`whiten` is fitted to the images, so it must be the first layer.")
 
 
-def _is_replaced(layer: kinds.Weighted, following: list[_Placed]) -> bool:
-    """Whether an `activation` layer stands in for this layer's default one, as textbooks write it."""
+def _starts_with_activation(layers: Sequence[Layer]) -> bool:
+    """Textbooks write conv, batchnorm, activation: there the activation replaces the conv's default relu."""
     passed = kinds.BatchNorm | kinds.Pool | kinds.Dropout
-    first = next((other for _, other in following if not isinstance(other, passed)), None)
-    return layer.activation is None and isinstance(first, kinds.Activation)
-
-
-def _projection(body: Sequence[LayerPlan]) -> Layer:
-    """The cheapest layer that could take a residual's input to the shape of its output."""
-    in_shape, shape = body[0].in_shape, body[-1].out_shape
-    if len(in_shape) != len(shape):
-        raise ConfigError("a residual cannot flatten its input. Move flatten or global_pool after it.")
-    normed = any(step.has_norm for step in body)
-    if len(shape) == 1:
-        return kinds.Dense.model_construct(units=shape[0], activation="linear", batchnorm=normed)
-    rows = columns = 1
-    for step in walk(body):
-        if step.name != "projection":
-            _, stride = step.layer.window(step.in_shape)
-            rows, columns = rows * stride[0], columns * stride[1]
-    return kinds.Conv.model_construct(
-        filters=shape[0], kernel=1, stride=(rows, columns), activation="linear", batchnorm=normed
-    )
+    return isinstance(next((layer for layer in layers if not isinstance(layer, passed)), None), kinds.Activation)

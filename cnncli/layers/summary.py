@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import prod
 
 from cnncli.layers import kinds
-from cnncli.layers.base import Shape
-from cnncli.layers.stack import LayerPlan, walk
+from cnncli.layers.base import LayerPlan, Shape, Window
+from cnncli.layers.stack import walk
 
 
 @dataclass(frozen=True)
@@ -18,45 +18,24 @@ class LayerRow:
     receptive_field: tuple[int, int] | None  # the input pixels that one value sees; None for all of them
 
 
-@dataclass(frozen=True)
-class Field:
-    """Along one axis, in input pixels: what a value sees, how far apart values lie, and the first one's centre."""
-
-    extent: int = 1
-    jump: int = 1
-    centre: float = 0.5
-
-
-def summarize(steps: Sequence[LayerPlan]) -> list[LayerRow]:
+def summarize(plans: Sequence[LayerPlan]) -> list[LayerRow]:
+    """One row for each of `plans`."""
     return [
-        LayerRow(
-            step.name, step.out_shape, step.parameters, step.multiply_adds, seen and (seen[0].extent, seen[1].extent)
-        )
-        for step, seen in zip(steps, fields(steps), strict=True)
+        LayerRow(p.name, p.out_shape, p.parameters, p.multiply_adds, seen and (seen[0].extent, seen[1].extent))
+        for p, seen in zip(plans, fields(plans), strict=True)
     ]
 
 
-def fields(steps: Sequence[LayerPlan]) -> Iterator[tuple[Field, Field] | None]:
-    """Each step's receptive field, down and across. None once a value sees the whole image."""
-    seen: tuple[Field, Field] | None = Field(), Field()
-    for step in steps:
-        if len(step.out_shape) == 1 or isinstance(step.layer, kinds.Pretrained):
-            seen = None
-        for inner in walk([step]):
-            if seen and inner.name != "projection":
-                seen = _grown(seen[0], inner, 0), _grown(seen[1], inner, 1)
-        yield seen
+def fields(plans: Sequence[LayerPlan]) -> Iterator[tuple[Window, Window] | None]:
+    """The receptive field after each of `plans`, down and across. None once a value sees the whole image."""
+    seen: tuple[Window, Window] | None = Window(), Window()
+    for plan in plans:
+        is_local = len(plan.out_shape) == 3 and not isinstance(plan.layer, kinds.Pretrained)
+        yield (seen := (seen[0].then(plan.window(0)), seen[1].then(plan.window(1))) if seen and is_local else None)
 
 
-def _grown(field: Field, step: LayerPlan, axis: int) -> Field:
-    extent, stride = (part[axis] for part in step.layer.window(step.in_shape))
-    before = step.layer.total_padding()[axis] // 2 if isinstance(step.layer, kinds.Convolution) else 0
-    centre = field.centre + ((extent - 1) / 2 - before) * field.jump
-    return Field(field.extent + (extent - 1) * field.jump, field.jump * stride, centre)
-
-
-def activation_values(steps: Sequence[LayerPlan]) -> int:
-    """About how many numbers a backward pass keeps for one image."""
-    if isinstance(steps[0].layer, kinds.Pretrained):
-        return 50 * prod(steps[0].in_shape)
-    return prod(steps[0].in_shape) + 2 * sum(prod(step.out_shape) for step in walk(steps))
+def activation_values(plans: Sequence[LayerPlan]) -> int:
+    """About how many numbers a backward pass through `plans` keeps for one image."""
+    if isinstance(plans[0].layer, kinds.Pretrained):
+        return 50 * prod(plans[0].in_shape)
+    return prod(plans[0].in_shape) + 2 * sum(prod(plan.out_shape) for plan in walk(plans))
