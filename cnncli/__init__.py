@@ -25,23 +25,26 @@ if TYPE_CHECKING:
     from cnncli.api.predict import load
     from cnncli.api.runs import list_runs
     from cnncli.api.sweep import sweep
-    from cnncli.api.train import Interrupted, train
+    from cnncli.api.train import train
     from cnncli.runs.folder import Run
-    from cnncli.runtime.decision import Prediction
+    from cnncli.runs.model import Model
+    from cnncli.runtime.prediction import Prediction
     from cnncli.runtime.predictor import Predictor
+    from cnncli.training.launch import Interrupted
 
 __all__ = [
-    "CnnError", "Interrupted", "Prediction", "Predictor", "Run", "UnreadableImage", "UserError", "build", "check",
-    "cross_validate", "evaluate", "explain", "export", "init", "list_runs", "load", "preview", "robustness",
-    "similar", "summary", "sweep", "train",
+    "CnnError", "Interrupted", "Model", "Prediction", "Predictor", "Run", "UnreadableImage", "UserError", "build",
+    "check", "cross_validate", "evaluate", "explain", "export", "init", "list_runs", "load", "preview",
+    "robustness", "similar", "summary", "sweep", "train",
 ]  # fmt: skip
 
 _MODULES = {
     **{name: f"analysis.{name}" for name in ("check", "evaluate", "explain", "robustness", "similar")},
     **{name: f"api.{name}" for name in ("export", "init", "sweep", "train")},
     **dict.fromkeys(("build", "preview", "summary"), "api.describe"),
-    "Interrupted": "api.train",
-    "Prediction": "runtime.decision",
+    "Interrupted": "training.launch",
+    "Model": "runs.model",
+    "Prediction": "runtime.prediction",
     "Predictor": "runtime.predictor",
     "Run": "runs.folder",
     "cross_validate": "api.folds",

@@ -22,10 +22,10 @@ OPTIMIZERS = ("adamw", "adam", "sgd", "muon")
 
 def attempt(work: Path, name: str, optimizer: str) -> None:
     import cnncli
-    from cnncli.training import journal
+    from cnncli.training import trainer
 
     os.environ["CNN_CACHE_DIR"] = str(work / f"{name}-cache")
-    journal.SAVE_EVERY_SECONDS = 0.05  # so that kills also hit saves, and resumes start within epochs
+    trainer.SAVE_EVERY_SECONDS = 0.05  # so that kills also hit saves, and resumes start within epochs
     layers = [{"conv": {"filters": 8, "batchnorm": True}}, "pool", {"conv": 16}, "flatten", {"dropout": 0.2}]
     config = {
         "data": {"path": work / "data", "size": 24},

@@ -1,17 +1,21 @@
 """Generated images and small configs."""
 
+import itertools
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 import yaml
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from typer.testing import CliRunner
 
+import cnncli
 from cnncli.cli import app
-from cnncli.training.learner import Learner
 
 ROOT = Path(__file__).resolve().parents[1]
 CNN = [sys.executable, "-m", "cnncli"]
@@ -96,17 +100,35 @@ class Crash(BaseException):
     pass
 
 
-def at_step(monkeypatch, number, act):
-    step = Learner.step
+@contextmanager
+def after_each_update(act):
+    """Call `act(optimizer, number)` after each update of the weights, counted from 1."""
+    numbers = itertools.count(1)
 
-    def hooked(self, batch, rate, position):
-        step(self, batch, rate, position)
-        if position.step == number:
-            monkeypatch.setattr(Learner, "step", step)
-            act(self)
+    def hook(optimizer, *_):
+        if isinstance(optimizer, torch.optim.SGD | torch.optim.Adam):
+            act(optimizer, next(numbers))
 
-    monkeypatch.setattr(Learner, "step", hooked)
+    with register_optimizer_step_post_hook(hook):
+        yield
+
+
+def at_step(wanted, act):
+    return after_each_update(lambda optimizer, number: number == wanted and act(optimizer))
 
 
 def crash(_):
     raise Crash
+
+
+def learning_rates(*source, **options):
+    """Those of each step of a run."""
+    rates = []
+    with after_each_update(lambda optimizer, _: rates.append(optimizer.param_groups[0]["lr"])):
+        cnncli.train(*source, **options)
+    return rates
+
+
+def tree():
+    """Every file and folder here, with each file's content."""
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*") if path.name != ".lock"}

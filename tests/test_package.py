@@ -1,5 +1,6 @@
 """The docs, the stored format and the package as it is installed."""
 
+import inspect
 import os
 import re
 import shlex
@@ -61,7 +62,10 @@ def test_a_wheel_holds_all_that_the_package_needs():
 
 
 def test_every_public_name_exists_and_is_documented():
-    assert all(getattr(cnncli, name).__doc__ for name in cnncli.__all__)
+    for public in (getattr(cnncli, name) for name in cnncli.__all__):
+        assert public.__doc__
+        for argument in inspect.signature(public).parameters if inspect.isfunction(public) else ():
+            assert re.search(rf"{argument}:|`{argument}`", public.__doc__), (public, argument)
 
 
 def test_training_works_under_the_spawn_start_method_in_a_cp1252_terminal():

@@ -1,22 +1,23 @@
 """Finding what is wrong with a data set, without a trained model and without changing a file."""
 
+import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from cnncli.api.settings import given_with, settings_for
 from cnncli.config import loading
+from cnncli.config.defaults import PHOTO_SIZE
 from cnncli.config.loading import ConfigSource, Overrides
-from cnncli.config.schema import Config
+from cnncli.config.schema import Config, Settings
 from cnncli.data import lookalikes, splits
 from cnncli.data.images import Images, load_images
-from cnncli.data.manifest import Sample, class_counts, encode, sorted_classes
-from cnncli.data.sources import scan
+from cnncli.data.manifest import Sample, encode, sorted_classes
 from cnncli.layers.options import pair
 from cnncli.runtime.errors import UserError
 from cnncli.runtime.pixels import Preprocessing, load
 from cnncli.support.text import counted, printable
+from cnncli.training.resolve import Setup, data_only, resolve
 
 KINDS = {
     "unreadable": ("unreadable files", "Training leaves these out. Replace or remove them."),
@@ -28,7 +29,7 @@ KINDS = {
 }
 
 _RARE = 0.2  # of the largest class
-_USUAL_SIZE = 224
+_MOST_ON_THE_PAGE = 60
 
 
 @dataclass(frozen=True)
@@ -52,24 +53,36 @@ class Checkup:
         checked = f"Checked {counted(self.images, 'image')} in {counted(len(self.classes), 'class')}."
         return [checked, *(found or ["Nothing is wrong with them."]), *self.notes]
 
+    def page(self, title: str) -> str:
+        """The findings as HTML, with thumbnails."""
+        from cnncli.reports.pages import render
+
+        return render("check", title=title, checkup=self, kinds=KINDS, most=_MOST_ON_THE_PAGE)
+
     def exclude_list(self) -> str:
         """The text of a file for `data.exclude`, with each path under its reason."""
         return "".join(f"# {f.kind}: {printable(f.detail)}\n{path}\n" for f in self.findings for path in f.leave_out)
 
 
 def check(source: ConfigSource, *, overrides: Overrides = (), labels: bool = True, device: str = "auto") -> Checkup:
-    """Check a folder, a table or a config's data. `labels=False` skips the slow search for wrong labels."""
-    is_config = loading.is_config(source)
-    settings = settings_for(source, overrides) if is_config else given_with(source, overrides)  # type: ignore[arg-type]
-    with loading.locating(settings.document):
-        manifest = scan(settings.config.data)
-    samples, data = manifest.samples, settings.config.data
+    """Find what is wrong with some data.
+
+    Args:
+        source: A folder or table of images, or a config.
+        overrides: Settings to replace, as in `train`.
+        labels: Also look for wrong labels, which takes a pretrained model and most of the time.
+        device: auto, cpu, cuda, cuda:N or mps.
+    """
+    changes = loading.parse_overrides(overrides)
+    is_data = isinstance(source, str | os.PathLike) and not loading.is_config(source)
+    setup: Setup[Settings] = data_only(source, changes) if is_data else resolve(source, changes)  # type: ignore[arg-type]
+    samples, data = setup.manifest.labelled, setup.config.data
     thumbnails = Preprocessing(lookalikes.SIDE, lookalikes.SIDE, background=data.background)
     images = load_images([sample.path for sample in samples], thumbnails)
     readable = np.setdiff1d(np.arange(len(samples)), list(images.errors))
     classes = sorted_classes(label for sample in samples for label in sample.labels)
-    encoded = encode(samples, classes, manifest.multi_label, "the data")
-    counts = dict(zip(classes, class_counts(encoded[readable], len(classes)).tolist(), strict=True))
+    encoded = encode(samples, task := setup.manifest.task(classes))
+    counts = dict(zip(classes, task.counts(encoded[readable]).tolist(), strict=True))
     group_id = _copies(images, readable)
 
     findings = [
@@ -82,12 +95,12 @@ def check(source: ConfigSource, *, overrides: Overrides = (), labels: bool = Tru
             findings.append(
                 Finding("imbalance", [], f"{name} has {counted(count, 'image')}, and {largest} {counts[largest]:,}")
             )
-    notes = _lost_detail(images, readable, settings.config)
+    notes = _lost_detail(images, readable, setup.config)
     if labels and len(classes) > 1:
         from cnncli.analysis.suspects import suspect_labels
 
         try:
-            suspects = suspect_labels(images, readable, encoded, classes, group_id, device)
+            suspects = suspect_labels(images, readable, encoded, task, group_id, device)
             findings += [Finding("wrong_label", [samples[row].path], why, [samples[row].path]) for row, why in suspects]
         except UserError as error:
             notes.append(f"Labels were not checked. {error}")
@@ -124,9 +137,13 @@ def _copy_findings(samples: list[Sample], images: Images, group_id: np.ndarray) 
     return findings
 
 
-def _lost_detail(images: Images, readable: np.ndarray, config: Config) -> list[str]:
+def _lost_detail(images: Images, readable: np.ndarray, config: Settings) -> list[str]:
     """A note, if shrinking to the model's size flattens most of the edges in a typical image."""
-    height, width = pair(config.data.size or (_USUAL_SIZE if config.backbone else config.input_shape[1]))
+    height, width = (
+        config.input_shape[1:]
+        if isinstance(config, Config) and not config.backbone
+        else pair(config.data.size or PHOTO_SIZE)
+    )
     kept, sizes = [], []
     for row in readable[:: max(1, len(readable) // 12)]:
         full_width, full_height = images.facts["size"][row].tolist()

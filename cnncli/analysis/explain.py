@@ -1,6 +1,5 @@
 """Why a model gave its answer: where it looked, and the image's way through it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,18 +7,17 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cnncli.layers.stack import LayerPlan
 from cnncli.nn.attribution import Heat, grad_cam, textbook_order
 from cnncli.nn.backbones import Backbone
 from cnncli.nn.device import as_images
-from cnncli.nn.inference import FromPixels
-from cnncli.nn.objective import Objective
-from cnncli.nn.store import load_model, steps_of
+from cnncli.nn.inference import ClassifierGraph, TorchEngine
+from cnncli.nn.losses import loss_for
+from cnncli.nn.network import Network
 from cnncli.reports.contact_sheets import Strip, bars, coloured, contact_sheet
-from cnncli.runs.opening import ModelSource, find_model
-from cnncli.runtime.decision import Decider, Prediction
-from cnncli.runtime.errors import UserError, suggest
+from cnncli.runs.model import ModelSource, find_model
+from cnncli.runtime.engine import PROBABILITIES
 from cnncli.runtime.pixels import Preprocessing, Source, load
+from cnncli.runtime.prediction import Prediction
 
 _SHOWN_SIDE, _SHOWN_MAPS, _SHOWN_STAGES = 500, 14, 7
 
@@ -34,15 +32,20 @@ class Explanation:
 
 
 def explain(image: Source, *, model: ModelSource = None, label: str | None = None) -> Explanation:
-    """Grad-CAM for `label` (by default the likeliest class), in one picture with the feature maps."""
-    network, card = load_model(find_model(model).weights("explain"))
-    if label is not None and label not in card.classes:
-        raise UserError(f"The model has no class {label!r}. {suggest(label, card.classes)}")
+    """Grad-CAM, in one picture with the feature maps.
+
+    Args:
+        image: A path, a file's bytes, a Pillow image or an array.
+        model: A run, a model file or a loaded model; by default the newest finished run.
+        label: The class to explain; by default the likeliest.
+    """
+    found = find_model(model, "cpu")
+    network, card, task = found.network, found.card, found.card.task
     pixels, (width, height), _ = load(image, card.preprocessing)
-    prediction = Decider(card).answer(None, FromPixels(network, card).run(pixels[None])[0])
+    in_torch = TorchEngine(ClassifierGraph(network, card), card.preprocessing, torch.device("cpu"))
+    prediction = task.answer(None, in_torch(pixels[None])[PROBABILITIES][0], task.rules())
     label = next(iter(prediction.top(1))) if label is None else label
-    steps, objective = steps_of(card), Objective(len(card.classes), card.multi_label)
-    grid = grad_cam(network, steps, as_images(pixels[None]), objective, card.classes.index(label))
+    grid = grad_cam(network, as_images(pixels[None]), loss_for(task), task.index(label))
 
     scale = _SHOWN_SIDE / max(width, height)
     shown = max(1, round(height * scale)), max(1, round(width * scale))
@@ -58,7 +61,7 @@ def explain(image: Source, *, model: ModelSource = None, label: str | None = Non
         title = f"Where the evidence for '{label}' lies (Grad-CAM on {grid.layer})"
         top = Strip(title if heat.any() else f"No region speaks for '{label}'", [original, overlay], side=_SHOWN_SIDE)
     probabilities = Strip("Probabilities", [bars(prediction.top(5))], side=500)
-    strips = [top, Strip("What the network gets", [pixels]), *_way_through(network, steps, pixels), probabilities]
+    strips = [top, Strip("What the network gets", [pixels]), *_way_through(network, pixels), probabilities]
     return Explanation(prediction, label, grid, heat, contact_sheet(strips, columns=_SHOWN_MAPS))
 
 
@@ -75,10 +78,10 @@ def _spread(grid: Heat, preprocessing: Preprocessing, size: tuple[int, int], sho
 
 
 @torch.no_grad()
-def _way_through(network: nn.Sequential, steps: Sequence[LayerPlan], pixels: np.ndarray) -> list[Strip]:
-    values = network[0](as_images(pixels[None]))
-    stages = _backbone_stages(network[1], values) if isinstance(network[1], Backbone) else []
-    for _, name, module in textbook_order(network, steps) if not stages else ():
+def _way_through(network: Network, pixels: np.ndarray) -> list[Strip]:
+    values = network.normalize(as_images(pixels[None]))
+    stages = _backbone_stages(network.backbone, values) if network.has_backbone else []
+    for _, name, module in textbook_order(network) if not stages else ():
         values = module(values)
         if values.ndim == 4 and not name.endswith(("_pad", "_norm")):
             stages.append((name.replace("_activation", ", after its activation"), values))

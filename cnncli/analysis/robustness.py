@@ -11,6 +11,7 @@ from torch import Tensor
 from cnncli.data.images import decode_all
 from cnncli.nn import transforms
 from cnncli.nn.device import as_images, as_pixels
+from cnncli.runtime.engine import PROBABILITIES
 from cnncli.runtime.parallel import batched
 from cnncli.runtime.predictor import Predictor
 from cnncli.scoring.evaluation import Evaluation
@@ -60,9 +61,21 @@ class Robustness:
     measure: str
     curves: dict[str, Curve]
 
+    def chart(self) -> bytes:
+        """A PNG file with a panel for each change."""
+        from cnncli.reports import charts
+
+        return charts.robustness({f"{name} ({c.unit})": c.scores for name, c in self.curves.items()}, self.measure)
+
 
 def robustness(evaluation: Evaluation, predictor: Predictor, tta: bool = False) -> Robustness:
-    """The evaluation's score under each change, on up to 400 of its images, evenly spread."""
+    """The evaluation's score under each change, on up to 400 of its images, evenly spread.
+
+    Args:
+        evaluation: What `evaluate` returned.
+        predictor: The same model, as `load` returns it.
+        tta: Average over the flips that training used.
+    """
     card, rows = predictor.card, evaluation.counted_rows
     rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), MOST_IMAGES)).astype(int)]
     found: dict[tuple[str, float], list[np.ndarray]] = {
@@ -72,16 +85,16 @@ def robustness(evaluation: Evaluation, predictor: Predictor, tta: bool = False) 
     for batch in batched(decoded, predictor.engine.batch_size):
         images = as_images(np.stack([np.asarray(image.pixels) for image in batch]))
         changed = [as_pixels(CHANGES[name].apply(images, torch.full((len(batch),), float(n)))) for name, n in found]
-        answers = predictor.engine.map(lambda pixels: predictor.probabilities(pixels, tta), changed)
+        answers = predictor.engine.map(lambda pixels: predictor.outputs(pixels, tta)[PROBABILITIES], changed)
         for parts, probabilities in zip(found.values(), answers, strict=True):
             parts.append(probabilities)
 
     def scored(parts: list[np.ndarray]) -> float:
-        return score(np.concatenate(parts), evaluation.labels[rows], card.classes).main
+        return score(np.concatenate(parts), evaluation.labels[rows], card.task).main
 
     plain, curves = scored([evaluation.probabilities[rows]]), {}
     for name, change in CHANGES.items():
         scores = {a: plain if a == change.neutral else scored(found[name, a]) for a in change.amounts}
         harmful = [abs(amount - change.neutral) for amount, value in scores.items() if value < plain - _HARMFUL_DROP]
         curves[name] = Curve(change.unit, scores, f"augment.{change.key}: {max(harmful):g}" if harmful else None)
-    return Robustness(len(rows), "mAP" if card.multi_label else "accuracy", curves)
+    return Robustness(len(rows), card.task.measure, curves)

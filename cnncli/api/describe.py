@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cnncli.api.settings import Settings, settings_for
 from cnncli.config import loading
 from cnncli.config.loading import ConfigSource, Overrides
+from cnncli.config.schema import Config
 from cnncli.layers import stack
-from cnncli.layers.options import ConfigError
 from cnncli.layers.summary import LayerRow, summarize
 from cnncli.runtime.errors import UserError
+from cnncli.runtime.task import make_task
+from cnncli.training.resolve import Setup, resolve
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -19,58 +20,73 @@ Classes = int | Sequence[str] | None
 
 
 def summary(config: ConfigSource, classes: Classes = None, *, overrides: Overrides = ()) -> list[LayerRow]:
-    """Each layer's output shape and cost. No weights are allocated; with `classes`, no data is read."""
-    return summarize(_plan(settings_for(config, overrides), classes))
+    """Each layer's output shape and cost. No weights are allocated.
+
+    Args:
+        config: A config, a run or data, as in `train`.
+        classes: Their number or their names, so that no data is read.
+        overrides: Settings to replace, as in `train`.
+    """
+    return summarize(_plan(resolve(config, loading.parse_overrides(overrides)), classes))
 
 
 def build(config: ConfigSource, classes: Classes = None, *, overrides: Overrides = ()) -> "nn.Sequential":
-    """The config's network as a plain module, with a backbone's pretrained weights if it has one.
+    """An untrained network as a plain module, from floats (batch, channels, height, width) in 0..1 to logits.
 
-    It takes float images shaped (batch, channels, height, width) in 0..1, and returns logits.
-    `classes` is their number or their names; by default the config's data says. The rest of the weights are
-    torch's random ones: it is training that fits the normalisation and `whiten`, and applies `train.init`.
+    A backbone has its pretrained weights, and the rest are torch's random ones: it is training that fits the
+    normalisation and `whiten`, and applies `train.init`.
+
+    Args:
+        config: A config, as in `train`.
+        classes: Their number or their names; by default the config's data says.
+        overrides: Settings to replace, as in `train`.
     """
-    steps = _plan(settings := settings_for(config, overrides), classes)
-    from cnncli.nn.builder import assemble
+    layers = _plan(setup := resolve(config, loading.parse_overrides(overrides)), classes)
+    from cnncli.nn.network import Network
 
-    with loading.locating(settings.document):
-        return assemble(steps, pretrained=True)
+    with setup.locating():
+        return Network(layers, pretrained=True).sequential()
 
 
 def preview(source: ConfigSource, count: int = 32, *, overrides: Overrides = ()) -> "Image":
-    """A picture of training images as the network will see them, for a config, a run or data."""
-    settings = settings_for(source, overrides)
+    """A picture of training images as the network will see them.
+
+    Args:
+        source: A config, a run or data.
+        count: How many images.
+        overrides: Settings to replace, as in `train`.
+    """
+    setup = resolve(source, loading.parse_overrides(overrides))
+    config, manifest = setup.config, setup.manifest
     from cnncli.data.dataset import prepare
-    from cnncli.data.sources import scan
+    from cnncli.training.plan import preprocessing_for
+    from cnncli.training.preview import augmented_sheet
 
-    with loading.locating(settings.document):
-        config, manifest = settings.config, scan(settings.config.data)
-        from cnncli.training.defaults import preprocessing_for
-        from cnncli.training.preview import augmented_sheet
-
+    with setup.locating():
         return augmented_sheet(
             prepare(manifest, config.data, preprocessing_for(config), config.train.seed), config, count
         )
 
 
-def _plan(settings: Settings, classes: Classes) -> list[stack.LayerPlan]:
-    config, multi_label = settings.config, settings.config.data.task == "multi"
-    with loading.locating(settings.document):
-        if classes is None:
-            from cnncli.data.dataset import training_classes
-            from cnncli.data.sources import scan
+def _plan(setup: Setup[Config], classes: Classes) -> list[stack.LayerPlan]:
+    config = setup.config
+    if classes is None:
+        from cnncli.data.dataset import training_task
 
-            try:
-                manifest = scan(config.data)
-            except ConfigError as error:
-                raise ConfigError(f"{error} --classes N stands in for the data.", *error.location) from None
-            classes, multi_label = training_classes(manifest), manifest.multi_label
-        count = classes if isinstance(classes, int) else len(classes)
-        if count < (1 if multi_label else 2):
-            raise UserError("A classifier needs at least two classes.")
+        try:
+            task = training_task(setup.manifest)
+        except UserError as error:
+            raise UserError(f"{error}\n--classes N stands in for the data.") from None
+    else:
+        task = make_task(
+            [*map(str, range(classes) if isinstance(classes, int) else classes)], config.data.task == "multi"
+        )
+    if len(task.classes) < task.fewest_classes:
+        raise UserError("A classifier needs at least two classes.")
+    with setup.locating():
         if not config.backbone:
-            return stack.plan(config.model, config.input_shape, count, multi_label)
-        from cnncli.nn.builder import plan
-        from cnncli.training.defaults import with_size
+            return stack.plan(config.model, config.input_shape, task)
+        from cnncli.nn.network import plan_layers
+        from cnncli.training.plan import with_size
 
-        return plan(config.model, with_size(config).input_shape, count, multi_label)
+        return plan_layers(config.model, with_size(config).input_shape, task)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 import time
 from dataclasses import dataclass
 from itertools import islice, repeat, takewhile
@@ -16,12 +15,9 @@ from cnncli import runtime
 from cnncli.analysis.evaluate import score_samples
 from cnncli.data.images import decode_all
 from cnncli.data.tree import find_images
-from cnncli.nn import export as exporting
-from cnncli.nn.store import load_model
-from cnncli.runs.opening import SOURCE_KEY, ModelSource, find_model
+from cnncli.runs.model import ModelSource, find_model
 from cnncli.runs.split_file import Line, read_split
 from cnncli.runtime.card import Card
-from cnncli.runtime.decision import Decider
 from cnncli.runtime.engine import OnnxEngine
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.runtime.predictor import Predictor
@@ -77,26 +73,24 @@ def export(
     """Write an ONNX file, checked against the torch model on real images.
 
     Args:
-        model: A run or its weights file; by default the newest finished run.
+        model: A run, its weights file or a loaded model; by default the newest finished run.
         out: The file. By default `model.onnx` (or `model.int8.onnx`) beside the weights.
         bundle: In place of a file, a new folder with the model and a predictor that needs no torch.
         int8: Quantise, calibrating on the run's training images and scoring on its validation images.
         max_drop: Refuse an int8 model that loses more than this many points.
         images: Images to check on, in place of the run's own.
     """
-    stored = find_model(model)
-    weights, lines = stored.weights("export"), read_split(stored.run) if stored.run else []
-    target = _target(weights, out, bundle, int8)
+    found = find_model(model, "cpu")
+    lines, card = read_split(found.run) if found.run else [], found.card
+    target = _target(found.file, out, bundle, int8)
     held_out = [line for line in lines if line.split == "val"] or [line for line in lines if line.split == "test"]
     if int8 and not held_out:
         raise UserError("--int8 needs the model's run, with validation images to measure the loss on.")
-    network, card = load_model(weights)
     paths = (
         list(islice(find_images([os.fspath(images)]), 1000)) if images else [line.path for line in held_out or lines]
     )
     pixels = _some_pixels(paths, card, _CHECK_IMAGES)
-    source = {} if int8 else {SOURCE_KEY: files.file_digest(weights)}  # an int8 file never stands in for the weights
-    content, difference = exporting.export(network, card, pixels, source)
+    content, difference = found.to_onnx(pixels, is_exact=not int8)
     result = Exported(target, difference, len(pixels))
     if int8:
         from cnncli.nn.quantize import quantize
@@ -140,14 +134,12 @@ def _some_pixels(paths: list[str], card: Card, count: int) -> np.ndarray:
 
 
 def _measure(content: bytes, lines: list[Line], pixels: np.ndarray) -> Measured:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        (file := Path(folder, "model.onnx")).write_bytes(content)
-        engine = OnnxEngine(file)
+    engine = OnnxEngine(content)
     samples = [line.sample(engine.card.multi_label) for line in lines]
-    score = score_samples(Predictor(engine), samples, "val", [], Decider(engine.card)).scores.main
+    score = score_samples(Predictor(engine), samples, "val").scores.main
     batch, started = np.resize(pixels, (engine.batch_size, *pixels.shape[1:])), time.perf_counter()
     batches = takewhile(lambda _: time.perf_counter() < started + 0.5, repeat(batch))
-    done = sum(map(len, engine.map(engine, batches)))
+    done = len(batch) * len(list(engine.map(engine, batches)))
     return Measured(len(content), done / (time.perf_counter() - started), score)
 
 

@@ -6,16 +6,17 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from cnncli.api.settings import settings_for
-from cnncli.api.train import Request, carry_out, run_name
 from cnncli.config import loading
 from cnncli.config.loading import ConfigSource, Overrides
+from cnncli.config.schema import Config
 from cnncli.runs.folder import Run, claim
 from cnncli.runtime.errors import UserError
 from cnncli.support import files
 from cnncli.support.progress import log, reporting
 from cnncli.support.text import command
-from cnncli.training.role import Role
+from cnncli.training.finish import finish_part
+from cnncli.training.launch import Job, discarded_if_refused, launch
+from cnncli.training.resolve import Setup, resolve, resumed
 
 _MEASURES = ("accuracy", "balanced_accuracy", "macro_f1", "map")
 
@@ -43,32 +44,44 @@ def cross_validate(
     device: str = "auto",
     resume: bool = False,
 ) -> CrossValidation:
-    """Train on all but one of `folds` parts of the training and validation images, in turn, and score the rest.
+    """Train on all but one part of the training and validation images, in turn, and score that part.
 
-    With `resume`, `out` may hold an unfinished cross-validation.
+    Args:
+        source: A config or the data, as in `train`.
+        folds: How many parts.
+        out: The folder for all the folds' runs. By default a new one under `runs/`.
+        overrides: Settings to replace, as in `train`.
+        device: auto, cpu, cuda, cuda:N or mps.
+        resume: `out` may hold an unfinished cross-validation, which then goes on.
     """
     if folds < 2:
         raise UserError("--folds must be at least 2.")
     with reporting():
-        is_begun = resume and out is not None and Run(Path(out)).parts_file.exists()
-        settings = settings_for(Run(Path(out or "")).config_file if is_begun else source, overrides, device)
-        if settings.config.train.start_from:
+        begun = Run(Path(out)) if resume and out is not None and Run(Path(out)).parts_file.exists() else None
+        setup = resolve(begun.config_file if begun else source, loading.parse_overrides(overrides), device)
+        if setup.config.train.start_from:
             raise UserError("An earlier run has trained on the folds' test images. Remove train.start_from.")
-        name = f"{run_name(source, settings)}-folds"
-        parent = Run(Path(out or "")) if is_begun else claim(name, None if out is None else Path(out))
+        _ = setup.manifest  # scanned once, for all folds
+        parent = begun or claim(f"{setup.name}-folds", None if out is None else Path(out))
         parent.parts_file.touch()
-        files.write(parent.config_file, loading.to_yaml(settings.config))
-        scores = []
-        for number in range(1, folds + 1):
-            log.info(f"Fold {number} of {folds}")
-            fold = settings.config.changed(data={"fold": f"{number}/{folds}"})
-            try:
-                run = carry_out(Request(fold, resume=parent.path / f"fold-{number}", device=device, role=Role(True)))
-            except KeyboardInterrupt:
-                again = command("cnn", "train", parent.config_file, "--folds", folds, "--resume", parent)
-                raise KeyboardInterrupt(f"Stopped. Go on with:\n  {again}") from None
-            scores.append(run.result["test"])
+        files.write(parent.config_file, loading.to_yaml(setup.config))
+        try:
+            with discarded_if_refused(parent):
+                scores = [_fold(setup, parent, number, folds, device).result["test"] for number in range(1, folds + 1)]
+        except KeyboardInterrupt:
+            again = command("cnn", "train", parent.config_file, "--folds", folds, "--resume", parent)
+            raise KeyboardInterrupt(f"Stopped. Go on with:\n  {again}") from None
     result = CrossValidation(parent.path, scores)
     summary = [f"{name} {value['mean']:.1%} +/- {value['std']:.1%}" for name, value in result.spread().items()]
     files.write_json(parent.result_file, result.to_json() | {"summary": summary})
     return result
+
+
+def _fold(setup: Setup[Config], parent: Run, number: int, folds: int, device: str) -> Run:
+    log.info(f"Fold {number} of {folds}")
+    config = setup.config.changed(data={"fold": f"{number}/{folds}"})
+
+    def of_fold(existing: Run | None) -> Setup[Config]:
+        return setup.with_config(resumed(existing, config, {}).config if existing else config)
+
+    return launch(Job(of_fold, resume=parent.path / f"fold-{number}", device=device), finish_part)

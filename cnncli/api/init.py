@@ -4,13 +4,13 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from cnncli.api.settings import chosen_for
 from cnncli.config import loading, reference
 from cnncli.config.data.reading import NAMED_DATA
 from cnncli.config.loading import Overrides
 from cnncli.runtime.errors import UserError
 from cnncli.support import files
 from cnncli.support.text import printable
+from cnncli.training.resolve import chosen_for
 
 SCHEMA_NAME = "cnn.schema.json"
 
@@ -33,19 +33,24 @@ def init(
 ) -> Path:
     """Write the config that `train` would choose for this data, and beside it a JSON Schema for editors.
 
-    With `scratch`, it is a stack of layers in place of a pretrained backbone.
+    Args:
+        data: A folder or table of images.
+        out: The config's file, which must not exist.
+        scratch: Choose a stack of layers, in place of a pretrained backbone.
+        overrides: Settings to replace, as in `train`.
+        device: auto, cpu, cuda, cuda:N or mps.
     """
     out = Path(out)
     if out.exists():
         raise UserError(f"{out} exists already, and is never overwritten. Name another file in --out.")
-    chosen, plan = chosen_for(data, overrides, device, scratch)
-    document = loading.read(chosen, overrides)
-    config = loading.validate(document)
+    setup, plan = chosen_for(data, loading.parse_overrides(overrides), device, scratch)
+    config, given = setup.config, setup.document.values
     checked = loading.to_values(config)
     # The keys that were chosen or given, with their values as checked; layers stay as short as they were written.
     values = {
-        name: keys if name == "model" else {key: checked[name].get(key) for key in keys}
-        for name, keys in document.values.items()
+        name: given[name] if name == "model" else {key: checked[name].get(key) for key in given[name]}
+        for name in checked
+        if name in given
     }
     if config.data.path not in NAMED_DATA:
         with suppress(ValueError):  # from another drive there is no relative path

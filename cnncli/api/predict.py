@@ -10,36 +10,37 @@ from itertools import chain, islice
 from pathlib import Path
 
 from cnncli.data.tree import find_images
-from cnncli.runs.opening import LARGE_JOB, ModelSource, find_model, open_engine
-from cnncli.runtime.decision import Prediction
-from cnncli.runtime.predictor import Predictor
+from cnncli.runs.model import LARGE_JOB, Model, ModelSource, find_model
+from cnncli.runtime.prediction import Prediction
 from cnncli.support.files import unused_names
 
 _UNSAFE_IN_A_NAME = re.compile(r'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))', re.I)
 
 
-def load(model: ModelSource = None, *, device: str = "auto") -> Predictor:
-    """A model ready to predict: from a run, a safetensors or ONNX file, or by default the newest finished run.
+def load(model: ModelSource = None, *, device: str = "auto") -> Model:
+    """A model ready to predict.
 
-    With `auto` or `cpu` it runs on ONNX Runtime, without importing torch. Name a GPU for large jobs.
+    Args:
+        model: A run, or a safetensors or ONNX file; by default the newest finished run.
+        device: With auto or cpu it runs on ONNX Runtime, without importing torch. Name a GPU for large jobs.
     """
-    return Predictor(open_engine(find_model(model), device))
+    found = find_model(model, device)
+    _ = found.engine  # so that a damaged file is refused here
+    return found
 
 
-def open_job(
-    inputs: Iterable[str], model: ModelSource, device: str, skip: Path | None = None
-) -> tuple[Predictor, Iterator[str], int | None]:
-    """The predictor that suits so many images, their paths, and their number if it is small.
+def gather_images(model: Model, inputs: Iterable[str], skip: Path | None = None) -> tuple[Iterator[str], int | None]:
+    """The images in files, folders and globs, but not inside `skip`; and their number, if it is small.
 
-    Images inside `skip` are passed over.
+    The `model` is told the size of the job.
     """
-    stored, paths = find_model(model), find_images(inputs)
+    paths = find_images(inputs)
     if skip:
         inside = os.path.join(os.path.abspath(skip), "")
         paths = (path for path in paths if not os.path.abspath(path).startswith(inside))
     first = list(islice(paths, LARGE_JOB))
-    count = len(first) if len(first) < LARGE_JOB else None
-    return Predictor(open_engine(stored, device, len(first))), chain(first, paths), count
+    model.job_size = len(first)
+    return chain(first, paths), len(first) if len(first) < LARGE_JOB else None
 
 
 def copy_sorted(prediction: Prediction, folder: Path) -> None:

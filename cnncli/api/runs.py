@@ -22,7 +22,7 @@ class RunRow:
 
 
 def list_runs(folder: str | os.PathLike[str] = RUNS) -> list[RunRow]:
-    """The runs under a folder, the oldest first."""
+    """The runs under `folder`, the oldest first."""
     if Path(folder) != RUNS and not Path(folder).is_dir():
         raise UserError(f"{folder} is not a folder.")
     rows = [_row(run) for run in sorted(find_runs(Path(folder)), key=lambda run: run.config_file.stat().st_mtime)]

@@ -5,12 +5,13 @@ import logging
 import os
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cnncli.api.settings import settings_for
-from cnncli.api.train import DiskFull, Request, carry_out, run_name
 from cnncli.config import loading
+from cnncli.config.data.reading import ReadingOptions
+from cnncli.config.data.splits import SplitOptions
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config, Range, Sweep
 from cnncli.layers.options import ConfigError
@@ -19,13 +20,16 @@ from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support import files
 from cnncli.support.progress import log, reporting
 from cnncli.support.text import command
-from cnncli.training.role import Role
+from cnncli.training.finish import finish_part
+from cnncli.training.launch import DiskFull, Job, launch
+from cnncli.training.resolve import Setup, resolve
+from cnncli.training.state import EpochRecord
 
 if TYPE_CHECKING:
     import optuna
 
 _DEFAULT_TRIALS = 20
-_SPLIT_KEYS = ("data.path", "data.val", "data.test", "data.fold", "data.group", "data.exclude", "train.seed")
+_SPLIT_KEYS = (*(f"data.{key}" for key in (*ReadingOptions.model_fields, *SplitOptions.model_fields)), "train.seed")
 
 Search = dict[str, list[Any] | Range]
 
@@ -56,24 +60,28 @@ def sweep(
 ) -> SweepResult:
     """Run trials until the config's `sweep` budget is spent.
 
-    Given the same `out` again, it goes on; given it in several processes at once, they share the work.
-    `storage` is an Optuna database URL, in place of a file in the sweep's folder.
+    Args:
+        source: A config or the data, as in `train`.
+        out: The sweep's folder. Given again, the sweep goes on; given in several processes, they share the work.
+        overrides: Settings to replace, as in `train`.
+        storage: An Optuna database URL, in place of a file in the sweep's folder.
+        device: auto, cpu, cuda, cuda:N or mps.
     """
     with reporting():
-        started, settings = time.monotonic(), settings_for(source, overrides, device)
-        budget, base = settings.config.sweep or Sweep(), settings.config.model_copy(update={"sweep": None})
+        started, setup = time.monotonic(), resolve(source, loading.parse_overrides(overrides), device)
+        budget, base = setup.config.sweep or Sweep(), setup.config.model_copy(update={"sweep": None})
         search = budget.search or _default_search(base)
-        with loading.locating(settings.document):
+        with setup.locating():
             _check(base, search)
-        name = f"{run_name(source, settings)}-sweep"
-        folder = _open_folder(name, None if out is None else Path(out), base, search)
+        _ = setup.manifest  # scanned once, for all trials
+        folder = _open_folder(f"{setup.name}-sweep", None if out is None else Path(out), base, search)
         study = _open_study(folder, storage)
         most = budget.trials or (None if budget.time else _DEFAULT_TRIALS)
         try:
             while most is None or len(_ended(study)) < most:
                 if budget.time and _ended(study) and time.monotonic() - started > budget.time:
                     break
-                _run_trial(study, folder, base, search, device)
+                _run_trial(study, folder, setup.with_config(base), search, device)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"Stopped. To go on, repeat the command with {command('--out', folder)}") from None
     trials = sorted(_ended(study), key=lambda trial: (trial.state != "complete", -(trial.score or 0), trial.number))
@@ -106,7 +114,9 @@ def _check(base: Config, search: Search) -> None:
         raise ConfigError("a sweep needs validation images to judge its trials by.", "data", "val")
     for key, values in search.items():
         if key in _SPLIT_KEYS:
-            raise ConfigError("changes the split, so trials could not be compared.", "sweep", "search", key)
+            raise ConfigError(
+                "changes the labels or the split, so trials could not be compared.", "sweep", "search", key
+            )
         problems = []
         for value in values if isinstance(values, list) else (values.min, values.max):
             try:
@@ -165,12 +175,12 @@ def _ended(study: "optuna.Study") -> list[Trial]:
     ]
 
 
-def _run_trial(study: "optuna.Study", folder: Run, base: Config, search: Search, device: str) -> None:
+def _run_trial(study: "optuna.Study", folder: Run, setup: Setup[Config], search: Search, device: str) -> None:
     import optuna
 
     from cnncli.runs.board import write_hyperparameters
 
-    trial = study.ask()
+    trial, base = study.ask(), setup.config
     run = Run(folder.path / f"trial-{trial.number}")
     # Seeded for each trial, so that workers and restarts do not repeat each other's draws.
     study.sampler = optuna.samplers.TPESampler(seed=(base.train.seed + trial.number) % 2**32, n_startup_trials=6)
@@ -182,18 +192,19 @@ def _run_trial(study: "optuna.Study", folder: Run, base: Config, search: Search,
     scores: list[float] = []
     steps: set[int] = set()
 
-    def report(line: dict[str, Any], fraction: float) -> None:
-        scores.append(line.get("val_map", line.get("val_balanced_accuracy", 0.0)))
-        if (step := round(20 * fraction)) not in steps:
+    def report(record: EpochRecord, progress: float) -> None:
+        scores.append(record.val_score)
+        if (step := round(20 * progress)) not in steps:
             steps.add(step)
             trial.report(scores[-1], step)
-        if fraction < 1 and trial.should_prune():
+        if progress < 1 and trial.should_prune():
             raise optuna.TrialPruned
 
     described = " ".join(f"{key}={value}" for key, value in values.items()) or "the config as given"
     try:
         with reporting(logging.ERROR if trial.number else logging.WARNING):
-            carry_out(Request(base, values, run.path, device=device, role=Role(True, ("val",), report)))
+            job = Job(lambda _: setup.with_config(loading.load_config(base, values)), run.path, device=device)
+            launch(job, partial(finish_part, splits=["val"]), report)
         if not (val := run.result.get("val")):
             raise UserError("there are no validation images.")
         score = val.get("map", val["balanced_accuracy"])

@@ -1,6 +1,6 @@
-"""The `cnn` command: a thin layer that parses options, calls a verb and prints its record.
+"""The `cnn` command: a thin layer that parses options, calls the API and prints its record.
 
-Commands import their verbs as they run, so that `--help` and mistakes come back at once.
+Commands import the API as they run, so that `--help` and mistakes come back at once.
 """
 
 import atexit
@@ -11,11 +11,11 @@ import os
 import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
-from cnncli.cli import inspecting, making, using
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support.progress import log, reporting
 
@@ -74,22 +74,9 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _command in (
-    making.train,
-    using.evaluate,
-    using.predict,
-    making.init,
-    inspecting.summary,
-    inspecting.preview,
-    inspecting.check,
-    inspecting.explain,
-    inspecting.similar,
-    using.export,
-    making.sweep,
-    inspecting.runs,
-    inspecting.cache,
-):
-    app.command()(_with_exit_status(_command))
+_COMMANDS = "train evaluate predict init summary preview check explain similar export sweep runs cache"
+for _name in _COMMANDS.split():  # each is the function of that name in the module of that name
+    app.command()(_with_exit_status(getattr(import_module(f"cnncli.cli.{_name}"), _name)))
 
 
 def main() -> None:

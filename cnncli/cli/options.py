@@ -1,20 +1,15 @@
-"""Options that several commands share, and the forms of output."""
+"""Options that several commands share."""
 
-import io
-import json
-import sys
-from dataclasses import is_dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cnncli.runtime.errors import UserError
-from cnncli.support.text import printable
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from cnncli.runtime.task import Task
 
 UNREADABLE_INPUTS = 3
 
@@ -56,6 +51,10 @@ Threshold = Annotated[
 ]
 Tta = Annotated[bool, typer.Option("--tta", help="Average over the flips that training used.")]
 Picture = Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Where the picture goes (.png or .jpg).")]
+Source = Annotated[
+    str, typer.Argument(metavar="CONFIG_OR_DATA", help="A config, a run, or a folder or table of images.")
+]
+OneImage = Annotated[Path, typer.Argument(metavar="IMAGE", exists=True, dir_okay=False)]
 
 
 def settings(given: list[str] | None, **named: object) -> list[str]:
@@ -66,42 +65,15 @@ def settings(given: list[str] | None, **named: object) -> list[str]:
     ]
 
 
-def thresholds(given: list[str] | None, classes: list[str], multi_label: bool) -> dict[str, float]:
+def thresholds(given: list[str] | None, task: "Task") -> dict[str, float]:
     parsed: dict[str, float] = {}
     for text in sorted(given or [], key=lambda text: "=" in text):  # named ones overrule a general one
         name, named, value = text.rpartition("=")
         try:
-            if not named and not multi_label:
-                raise ValueError
-            parsed |= dict.fromkeys([name] if named else classes, float(value))
+            threshold = float(value)
         except ValueError:
-            raise UserError(f"--threshold {text}: expected CLASS=P, such as {classes[-1]}=0.3.") from None
+            raise UserError(f"--threshold {text}: expected CLASS=P, such as {task.classes[-1]}=0.3.") from None
+        if not named:
+            task.rules(thresholds=threshold)  # refuses it, unless this task takes one for all classes
+        parsed |= dict.fromkeys([name] if named else task.classes, threshold)
     return parsed
-
-
-def say(*lines: object) -> None:
-    for line in lines:
-        print("\n".join(map(printable, str(line).split("\n"))))
-
-
-def say_json(value: Any) -> None:
-    """Records become objects, and paths text."""
-    print(json.dumps(value, allow_nan=False, default=lambda other: vars(other) if is_dataclass(other) else str(other)))
-
-
-def begin_csv() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file must keep every name whole
-
-
-def save_picture(picture: "Image", out: Path, source: Path | None = None) -> Path:
-    from cnncli.reports.contact_sheets import encoded
-    from cnncli.support import files
-
-    kind = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}.get(out.suffix.lower())
-    if kind is None:
-        raise UserError(f"--out must end in .png or .jpg, and {out} does not.")
-    if source and out.exists() and out.samefile(source):
-        raise UserError(f"--out would overwrite the image {source} itself.")
-    files.write(out, encoded(picture, kind))
-    return out

@@ -5,6 +5,7 @@ is a name where a name is wanted.
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -22,6 +23,7 @@ class Document:
     name: str
     values: Any = None
     origins: dict[Location, str] = field(default_factory=dict)  # such as "net.yaml:12", for each key
+    file: Path | None = None
 
     def origin(self, location: Location) -> str:
         """Where the nearest thing to this location was written."""

@@ -2,17 +2,19 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 
 from cnncli.config.data.reading import anchor_paths
 from cnncli.config.document import MAX_BYTES, Document, parse
-from cnncli.config.schema import Config
+from cnncli.config.schema import SECTIONS, Config, Settings
 from cnncli.config.values import absolute
 from cnncli.layers.base import LAYERS, first_error
 from cnncli.layers.options import ConfigError, Location
@@ -20,6 +22,7 @@ from cnncli.runtime.errors import UserError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
+_Kind = TypeVar("_Kind", bound=Settings)
 
 
 def is_config(source: ConfigSource) -> bool:
@@ -28,11 +31,11 @@ def is_config(source: ConfigSource) -> bool:
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
-    return validate(read(source, overrides))
+    return validate(read(source, parse_overrides(overrides)))
 
 
-def read(source: ConfigSource, overrides: Overrides = ()) -> Document:
-    """The settings as written, overrides applied and paths made absolute."""
+def read(source: ConfigSource, changes: Mapping[str, Any]) -> Document:
+    """The settings as written, with the parsed overrides applied and paths made absolute."""
     folder = Path.cwd()
     if isinstance(source, Config):
         document = Document("config", to_values(source))
@@ -44,16 +47,16 @@ def read(source: ConfigSource, overrides: Overrides = ()) -> Document:
                 document = parse(file.read(MAX_BYTES + 1), str(source))
         except OSError as error:
             raise UserError(f"Cannot read the config {source}: {error.strerror}.") from None
-        folder = Path(source).absolute().parent
+        document.file, folder = Path(source), Path(source).absolute().parent
     if not isinstance(document.values, dict):
         raise UserError(f"{document.name}:1: expected the sections `data:` and `model:`.")
-    return override(document, overrides, folder)
+    return override(document, changes, folder)
 
 
-def override(document: Document, overrides: Overrides, folder: Path | None = None) -> Document:
+def override(document: Document, changes: Mapping[str, Any], folder: Path | None = None) -> Document:
     """Apply overrides. Paths in them start from the current folder, and those in the document from `folder`."""
     _anchor_paths(document.values, folder or Path.cwd())
-    for key, value in parse_overrides(overrides).items():
+    for key, value in changes.items():
         _set(document, key, value)
     _anchor_paths(document.values, Path.cwd())
     return document
@@ -72,17 +75,37 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     return values
 
 
+def with_defaults(document: Document, defaults: Mapping[str, Any]) -> Document:
+    """The document, with these values for the sections and keys that it lacks."""
+    given = document.values
+    merged = {
+        name: (own := given.get(name) or {}) | keys | own if isinstance(keys, dict) else keys
+        for name, keys in defaults.items()
+    }
+    return replace(document, values=given | merged)
+
+
+def backbone_named(changes: Mapping[str, Any]) -> str | None:
+    """The backbone that these overrides name, in whichever of their forms."""
+    named = re.compile(r"model\.0\.pretrained(\.name)?")
+    return next((str(name) for key, name in flattened(dict(changes)).items() if named.fullmatch(key)), None)
+
+
 def validate(document: Document) -> Config:
+    return validate_as(Config, document)
+
+
+def validate_as(kind: type[_Kind], document: Document) -> _Kind:
     with locating(document):
         try:
-            return Config.model_validate(document.values)
+            return kind.model_validate(document.values)
         except ValidationError as error:
             raise first_error(error) from None
 
 
 @contextmanager
 def locating(document: Document) -> Iterator[None]:
-    """Turn a mistake into an error that names its file, line and key."""
+    """Turn a `ConfigError` into one that names its file, line and key."""
     try:
         yield
     except ConfigError as error:
@@ -91,7 +114,8 @@ def locating(document: Document) -> Iterator[None]:
 
 
 def to_values(config: Config) -> dict[str, Any]:
-    values = config.model_dump(mode="json", exclude_none=True)
+    dumped = config.model_dump(mode="json", exclude_none=True)
+    values = {name: dumped[name] for name in SECTIONS if name in dumped}
     return values | {"augment": config.augment.model_dump(mode="json", exclude_defaults=True)}
 
 

@@ -10,6 +10,7 @@ from cnncli.layers import kinds, stack
 from cnncli.layers.base import AnyLayer, Shape
 from cnncli.layers.options import ConfigError, Options, expecting, pair
 
+SECTIONS = ("data", "augment", "model", "train", "sweep")
 DEFAULT_SIZE = 64
 
 
@@ -154,10 +155,11 @@ class Sweep(Options):
     """Keys as `--set` takes them, each with a list of choices or a range (of whole numbers, if both ends are)."""
 
 
-class Config(Options):
+class Settings(Options):
+    """All of a config but its model, which is what can be known before one is chosen for the data."""
+
     data: Data = Data()
     augment: Augment = Augment()
-    model: list[AnyLayer]
     train: Train = Train()
     sweep: Sweep | None = None
 
@@ -167,6 +169,10 @@ class Config(Options):
             if unknown_key in section.model_fields:
                 return f"Indent it under `{name}:`."
         return super().advice(unknown_key)
+
+
+class Config(Settings):
+    model: list[AnyLayer]
 
     @property
     def backbone(self) -> kinds.Pretrained | None:
@@ -190,7 +196,7 @@ class Config(Options):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        steps = stack.check(self.model, self.input_shape)
+        plans = stack.check(self.model, self.input_shape)
         for key in ("saturation", "hue"):
             if getattr(self.augment, key) and self.data.color == "gray":
                 raise ConfigError("has no effect on grey images. Remove it, or set data.color to rgb.", "augment", key)
@@ -198,11 +204,11 @@ class Config(Options):
         if train.finetune and not self.backbone:
             raise ConfigError("needs a `pretrained` first layer.", "train", "finetune")
         has_hidden_weights = any(
-            isinstance(step.layer, kinds.Weighted) and step.parameters for step in stack.walk(steps)
+            isinstance(plan.layer, kinds.Weighted) and plan.parameters for plan in stack.walk(plans)
         )
         if train.fixed_norm and (train.optimizer != "muon" or self.backbone or not has_hidden_weights):
             raise ConfigError("needs `optimizer: muon`, and hidden layers without a backbone.", "train", "fixed_norm")
-        if train.init == "identity" and not any(isinstance(s.layer, kinds.Conv) and s.layer.groups == 1 for s in steps):
+        if train.init == "identity" and not any(isinstance(s.layer, kinds.Conv) and s.layer.groups == 1 for s in plans):
             raise ConfigError("has no effect without an ungrouped `conv` outside any residual.", "train", "init")
         if train.epochs == 0 and not (self.backbone and train.finetune in (None, "frozen")):
             raise ConfigError("must be at least 1, unless a backbone stays frozen.", "train", "epochs")

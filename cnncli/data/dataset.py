@@ -10,9 +10,10 @@ from cnncli.config.data.splits import DEFAULT_VAL
 from cnncli.data import splits
 from cnncli.data.images import Images, load_images
 from cnncli.data.layouts.folders import EXPECTED_LAYOUT
-from cnncli.data.manifest import SPLITS, Manifest, Sample, class_counts, encode, sorted_classes
+from cnncli.data.manifest import SPLITS, Manifest, Sample, encode, sorted_classes
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.pixels import Preprocessing
+from cnncli.runtime.task import Task
 from cnncli.support.progress import log
 from cnncli.support.text import counted
 
@@ -32,18 +33,18 @@ class Dataset:
     """Arrays have a row for each sample. `rows` lists each split's, and unreadable images are in none."""
 
     samples: list[Sample]
-    classes: list[str]
-    labels: np.ndarray
+    task: Task
+    targets: np.ndarray
     images: Images
     group_id: np.ndarray  # equal for images that are identical or in one group
     rows: dict[str, np.ndarray]
 
     @property
-    def multi_label(self) -> bool:
-        return self.labels.ndim == 2
+    def classes(self) -> list[str]:
+        return self.task.classes
 
     def counts(self, split: str) -> np.ndarray:
-        return class_counts(self.labels[self.rows[split]], len(self.classes))
+        return self.task.counts(self.targets[self.rows[split]])
 
     def seen(self, split: str) -> np.ndarray:
         """Which of a split's images are identical to a training image."""
@@ -51,36 +52,39 @@ class Dataset:
         return np.isin(fingerprints[self.rows[split]], fingerprints[self.rows["train"]])
 
 
-def training_classes(manifest: Manifest, samples: list[Sample] | None = None) -> list[str]:
+def training_task(manifest: Manifest, samples: list[Sample] | None = None) -> Task:
+    """The task that the training images set: all of the manifest's, or only those among `samples`."""
     found = {label for s in samples or manifest.samples if s.split == "train" for label in s.labels}
-    classes = sorted_classes(found.union(manifest.declared))
-    if len(classes) < (1 if manifest.multi_label else 2):
-        what = f"only one class, {classes[0]!r}" if classes else "no classes"
+    task = manifest.task(sorted_classes(found.union(manifest.declared)))
+    if len(task.classes) < task.fewest_classes:
+        what = f"only one class, {task.classes[0]!r}" if task.classes else "no classes"
         raise UserError(f"The training images have {what}, and a classifier needs two.\n\n{EXPECTED_LAYOUT}")
-    return classes
+    return task
 
 
 def prepare(
     manifest: Manifest, data: Data, preprocessing: Preprocessing, seed: int, earlier: Earlier | None = None
 ) -> Dataset:
-    earlier, samples = earlier or Earlier(), manifest.samples
-    encode([s for s in samples if s.split != "train"], training_classes(manifest), manifest.multi_label, "training")
+    earlier, samples = earlier or Earlier(), manifest.labelled
+    encode(
+        [s for s in samples if s.split != "train"], listed_task := training_task(manifest)
+    )  # refuses unknown classes
     images = load_images([sample.path for sample in samples], preprocessing)
     _report_unreadable(images)
     readable = np.ones(len(samples), bool)
     readable[list(images.errors)] = False
     kept = [sample for sample, is_readable in zip(samples, readable, strict=True) if is_readable]
-    found = training_classes(manifest, kept)
-    if lost := set(training_classes(manifest)) - set(found):
+    found = training_task(manifest, kept).classes
+    if lost := set(listed_task.classes) - set(found):
         log.warning(f"No readable image is left of {listed(sorted(lost))}, so the model will not know it.")
-    classes = list(dict.fromkeys([*(name for name in earlier.classes if name in found), *found]))
-    encoded = encode(kept, classes, manifest.multi_label, "training")
-    labels = np.zeros((len(samples), *encoded.shape[1:]), encoded.dtype)
-    labels[readable] = encoded
+    task = manifest.task(list(dict.fromkeys([*(name for name in earlier.classes if name in found), *found])))
+    encoded = encode(kept, task)
+    targets = np.zeros((len(samples), *encoded.shape[1:]), encoded.dtype)
+    targets[readable] = encoded
 
     group_id = splits.group_ids(images.facts["fingerprint"].tolist(), [sample.group for sample in samples])
     place = np.where(readable, [SPLITS.index(sample.split) for sample in samples], _UNUSED)
-    _split_automatically(place, splits.strata(labels), group_id, _pinned(images, group_id, earlier), data, seed)
+    _split_automatically(place, task.strata(targets), group_id, _pinned(images, group_id, earlier), data, seed)
     rows = {name: np.flatnonzero(place == number) for number, name in enumerate(SPLITS)}
 
     levels = images.facts["levels"][rows["train"]]
@@ -90,7 +94,7 @@ def prepare(
         white = float(np.nanquantile(levels[:, 1], 0.99, method="higher"))
         log.info(f"Images with more than 8 bits are read from {black:g} (black) to {white:g} (white).")
         images = load_images(images.paths, replace(preprocessing, levels=(black, max(white, black + 1e-3))))
-    dataset = Dataset(samples, classes, labels, images, group_id, rows)
+    dataset = Dataset(samples, task, targets, images, group_id, rows)
     _report_splits(dataset, data)
     return dataset
 

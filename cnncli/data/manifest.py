@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnncli.runtime.errors import UserError, suggest
+from cnncli.runtime.errors import UserError
 from cnncli.runtime.pixels import Source
+from cnncli.runtime.task import Task, make_task
 
 SPLITS = ("train", "val", "test")
 
@@ -46,6 +47,9 @@ class Manifest:
     def labelled(self) -> list[Sample]:
         return [sample for sample in self.samples if sample.is_labelled]
 
+    def task(self, classes: list[str]) -> Task:
+        return make_task(classes, self.multi_label)
+
 
 def split_named(name: str) -> str | None:
     """train, val or test, if this is one of the names that people give them."""
@@ -69,22 +73,12 @@ def sorted_classes(names: Iterable[str]) -> list[str]:
     return sorted(set(names), key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
 
 
-def encode(samples: Sequence[Sample], classes: list[str], multi_label: bool, owner: str) -> np.ndarray:
-    """Class indices (images,), or for multi-label booleans (images, classes). Classes match by name."""
-    index = {name: position for position, name in enumerate(classes)}
+def encode(samples: Sequence[Sample], task: Task) -> np.ndarray:
+    """The task's targets for these samples. Classes match by name."""
+    targets = []
     for sample in samples:
-        for label in sample.labels:
-            if label not in index:
-                raise UserError(f"The class {label!r} ({sample.path}) is unknown to {owner}. {suggest(label, classes)}")
-        if not multi_label and len(sample.labels) != 1:
-            raise UserError(f"{sample.path} has {len(sample.labels)} labels, but {owner} has one for each image.")
-    if not multi_label:
-        return np.array([index[sample.labels[0]] for sample in samples], np.int64)
-    marks = np.zeros((len(samples), len(classes)), bool)
-    for row, sample in enumerate(samples):
-        marks[row, [index[label] for label in sample.labels]] = True
-    return marks
-
-
-def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
-    return labels.sum(axis=0) if labels.ndim == 2 else np.bincount(labels, minlength=classes)
+        try:
+            targets.append(task.encode(sample.labels, sample.uncertain))
+        except UserError as error:
+            raise UserError(f"{sample.path}: {error}") from None
+    return np.array(targets)

@@ -4,8 +4,6 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from cnncli.data.manifest import class_counts
-
 
 def group_ids(*keys: Sequence[Hashable], links: Iterable[tuple[int, int]] = ()) -> np.ndarray:
     """A number for each row, shared by all rows that a chain of links or equal keys joins. Empty keys join nothing."""
@@ -24,14 +22,6 @@ def group_ids(*keys: Sequence[Hashable], links: Iterable[tuple[int, int]] = ()) 
             if key and (other := first.setdefault(key, row)) != row:
                 parent[root(row)] = root(other)
     return np.array([root(row) for row in range(len(parent))], np.int64)
-
-
-def strata(labels: np.ndarray) -> np.ndarray:
-    """Each image's class. A multi-label image counts as its rarest label, and one with none as a class apart."""
-    if labels.ndim == 1:
-        return labels
-    rarity = np.where(labels, class_counts(labels, labels.shape[1]), len(labels) + 1)
-    return np.where(labels.any(axis=1), rarity.argmin(axis=1), labels.shape[1])
 
 
 def hold_out(stratum: np.ndarray, group_id: np.ndarray, wanted: np.ndarray, seed: Iterable[int]) -> np.ndarray:

@@ -67,9 +67,6 @@ class LayerPlan:
     def has_norm(self) -> bool:
         return getattr(self.layer, "batchnorm", self.layer.key == "batchnorm")
 
-    body = property(lambda self: self.paths.get("body", ()))
-    shortcut = property(lambda self: self.paths.get("shortcut", ()))
-
     def window(self, axis: int) -> Window:
         """Its receptive field down (`axis` 0) or across (1). A container's is that of its widest path."""
         windows = [window_of(path, axis) for path in self.paths.values()]

@@ -7,6 +7,8 @@ from functools import partial
 from cnncli.layers import kinds
 from cnncli.layers.base import Layer, LayerPlan, Shape
 from cnncli.layers.options import ConfigError, Location
+from cnncli.runtime.errors import UserError
+from cnncli.runtime.task import Task
 
 MAX_LAYERS = 2000
 
@@ -17,22 +19,6 @@ Measure = Callable[[kinds.Pretrained, Shape, bool], LayerPlan]  # (backbone, inp
 
 def backbone_of(layers: Sequence[Layer]) -> kinds.Pretrained | None:
     return layers[0] if layers and isinstance(layers[0], kinds.Pretrained) else None
-
-
-def output_units(layers: Sequence[Layer], classes: int, multi_label: bool) -> int:
-    kind = layers[-1].type if isinstance(layers[-1], kinds.Output) else "auto"
-    location = ("model", len(layers) - 1)
-    if multi_label and kind == "softmax":
-        raise ConfigError("softmax picks one class, but the data is multi-label. Use `output: sigmoid`.", *location)
-    if multi_label or kind != "sigmoid":
-        return classes
-    if classes > 2:
-        raise ConfigError(
-            f"sigmoid suits two classes or multi-label data, and there are {classes} classes. "
-            "Use `output: softmax`, or set `data.task: multi`.",
-            *location,
-        )
-    return 1
 
 
 def _placeholder(layer: kinds.Pretrained, in_shape: Shape, maps: bool) -> LayerPlan:
@@ -46,15 +32,16 @@ def check(layers: Sequence[Layer], in_shape: Shape) -> list[LayerPlan]:
     return _Planner(_placeholder).hidden(layers, in_shape)
 
 
-def plan(
-    layers: Sequence[Layer], in_shape: Shape, classes: int, multi_label: bool, measure: Measure = _placeholder
-) -> list[LayerPlan]:
-    """The plans of `layers`, from images of `in_shape` to the logits of `classes`. `measure` plans a backbone."""
-    units = output_units(layers, classes, multi_label)
+def plan(layers: Sequence[Layer], in_shape: Shape, task: Task, measure: Measure = _placeholder) -> list[LayerPlan]:
+    """The plans of `layers`, from images of `in_shape` to the logits that `task` needs. `measure` plans a backbone."""
+    try:
+        units = task.output_units(layers[-1].type if isinstance(layers[-1], kinds.Output) else "auto")
+    except UserError as error:
+        raise ConfigError(str(error), "model", len(layers) - 1) from None
     plans = _Planner(measure).hidden(layers, in_shape)
     if not isinstance(layers[-1], kinds.Output):
         last = next((p.layer for p in reversed(plans) if not isinstance(p.layer, _TRAILING)), None)
-        if isinstance(last, kinds.Dense) and last.units in (1, classes):
+        if isinstance(last, kinds.Dense) and last.units in (1, len(task.classes)):
             raise ConfigError(
                 f"the stack ends in `dense: {last.units}`, but the layer that scores the classes is added "
                 f"for you. Replace it with `output: {'sigmoid' if last.units == 1 else 'softmax'}`.",

@@ -1,6 +1,6 @@
 """Looking inside a network: the maps after each module, and Grad-CAM."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,8 @@ from cnncli.layers import kinds
 from cnncli.layers.stack import LayerPlan
 from cnncli.layers.summary import fields
 from cnncli.nn.backbones import Backbone
-from cnncli.nn.objective import Objective
+from cnncli.nn.losses import Loss
+from cnncli.nn.network import Network
 
 
 @dataclass(frozen=True)
@@ -22,35 +23,33 @@ class Heat:
     columns: np.ndarray
 
 
-def textbook_order(model: nn.Sequential, steps: Sequence[LayerPlan]) -> Iterator[tuple[LayerPlan, str, nn.Module]]:
+def textbook_order(network: Network) -> Iterator[tuple[LayerPlan, str, nn.Module]]:
     """The modules after the normalisation as the config orders them, whatever the builder swapped for speed."""
-    for step in steps:
-        for name, module in model.named_children():
-            if name == step.name or name.startswith(f"{step.name}_"):
-                yield step, name, module
+    for plan in network.layers:
+        for name, module in network.named_children():
+            if name == plan.name or name.startswith(f"{plan.name}_"):
+                yield plan, name, module
 
 
-def grad_cam(
-    model: nn.Sequential, steps: Sequence[LayerPlan], image: Tensor, objective: Objective, index: int
-) -> Heat | None:
+def grad_cam(network: Network, image: Tensor, loss: Loss, index: int) -> Heat | None:
     """For one image (1, channels, height, width), on the last convolution that leaves a map. None if there is none."""
-    places = [number for number, step in enumerate(steps) if _leaves_maps(step)]
+    places = [number for number, plan in enumerate(network.layers) if _leaves_maps(plan)]
     caught: list[Tensor] = []
-    target = steps[places[-1]] if places else None
-    backbone = model[1] if target is None and isinstance(model[1], Backbone) else None
+    target = network.layers[places[-1]] if places else None
+    backbone = network.backbone if target is None and network.has_backbone else None
     if target is None and backbone is None:
         return None
-    values = model[0](image.requires_grad_())
-    for step, _, module in textbook_order(model, steps):
+    values = network.normalize(image.requires_grad_())
+    for plan, _, module in textbook_order(network):
         values = _through_backbone(module, values, caught) if module is backbone else module(values)
-        if step is target:
+        if plan is target:
             caught = [values]
-    is_logistic = values.shape[1] < objective.classes  # whose one logit speaks against the first class
+    is_logistic = values.shape[1] < len(loss.task.classes)  # one logit: for the second class, against the first
     score = values[0, 0] * (2 * index - 1) if is_logistic else values[0, index]
     (gradient,) = torch.autograd.grad(score, caught[0])
     maps, gradient = (backbone.as_maps(x) if backbone else x for x in (caught[0].detach(), gradient))
     heat = (maps * gradient.mean((2, 3), keepdim=True)).sum(1)[0].relu().numpy()
-    seen = list(fields(steps))[places[-1]] if places else None
+    seen = list(fields(network.layers))[places[-1]] if places else None
     centres = [
         seen[axis].centre + seen[axis].jump * np.arange(cells) if seen else (np.arange(cells) + 0.5) * side / cells
         for axis, (cells, side) in enumerate(zip(heat.shape, image.shape[2:], strict=True))
@@ -58,9 +57,9 @@ def grad_cam(
     return Heat(heat / max(heat.max(), 1e-12), target.name if target else "backbone", *centres)
 
 
-def _leaves_maps(step: LayerPlan) -> bool:
-    is_map = len(step.out_shape) == 3 and step.out_shape[1] * step.out_shape[2] > 1
-    return is_map and isinstance(step.layer, kinds.Convolution | kinds.Residual | kinds.Activation)
+def _leaves_maps(plan: LayerPlan) -> bool:
+    is_map = len(plan.out_shape) == 3 and plan.out_shape[1] * plan.out_shape[2] > 1
+    return is_map and isinstance(plan.layer, kinds.Convolution | kinds.Residual | kinds.Activation)
 
 
 def _through_backbone(backbone: nn.Module, images: Tensor, caught: list[Tensor]) -> Tensor:

@@ -14,11 +14,11 @@ class Draws:
     """Random amounts for each image of a batch, or for the share of them that this process holds."""
 
     def __init__(
-        self, rng: np.random.Generator, count: int, share: slice = slice(None), turns: np.ndarray | None = None
+        self, rng: np.random.Generator, count: int, share: slice = slice(None), phases: np.ndarray | None = None
     ) -> None:
-        """`turns` holds a number for each image, which rises by one in each epoch. By default they are random."""
+        """`phases` holds a number for each image, which picks its flip and rises by one in each epoch."""
         self.rng, self.count, self.share = rng, count, share
-        self.turns = torch.from_numpy((rng.integers(4, size=count) if turns is None else turns)[share])
+        self.phases = torch.from_numpy((rng.integers(4, size=count) if phases is None else phases)[share])
 
     def uniform(self, low: float, high: float) -> Tensor:
         return torch.from_numpy(self.rng.uniform(low, high, self.count)[self.share]).float()
@@ -55,8 +55,8 @@ def augment(images: Tensor, targets: Tensor, options: Augment, draws: Draws) -> 
 
 def _move(images: Tensor, options: Augment, draws: Draws) -> Tensor:
     # Flips take turns, so that every view of an image comes before any comes again.
-    mirror_x = (draws.turns % 2 == 1) & (options.flip in ("horizontal", "both"))
-    mirror_y = (draws.turns // (2 if options.flip == "both" else 1) % 2 == 1) & (options.flip in ("vertical", "both"))
+    mirror_x = (draws.phases % 2 == 1) & (options.flip in ("horizontal", "both"))
+    mirror_y = (draws.phases // (2 if options.flip == "both" else 1) % 2 == 1) & (options.flip in ("vertical", "both"))
     if not options.warps:
         for mirrored, axis in ((mirror_x, 3), (mirror_y, 2)):
             if mirrored.any():

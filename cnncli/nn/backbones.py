@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from cnncli.config.defaults import PHOTO_SIZE
 from cnncli.layers.base import Shape
 from cnncli.layers.kinds import Pretrained
 from cnncli.layers.options import ConfigError
@@ -102,7 +103,7 @@ def settings_of(layer: Pretrained) -> Any:
 
 def own_size(layer: Pretrained) -> int:
     side = settings_of(layer).input_size[1]
-    return side if side <= _LARGEST_DEFAULT_SIZE else 224
+    return side if side <= _LARGEST_DEFAULT_SIZE else PHOTO_SIZE
 
 
 @cache
@@ -134,14 +135,18 @@ def measure(layer: Pretrained, in_shape: Shape, maps: bool) -> LayerPlan:
     return LayerPlan("backbone", resolved, in_shape, shape, parameters, counter.get_total_flops() // 2)
 
 
-def load_pretrained(step: LayerPlan) -> Backbone:
-    assert isinstance(step.layer, Pretrained)
-    file = weights_file(step.layer)
+def build(plan: LayerPlan, pretrained: bool) -> Backbone:
+    """The planned backbone, with its published weights or with random ones."""
+    layer, maps = plan.layer, len(plan.out_shape) == 3
+    assert isinstance(layer, Pretrained)
+    if not pretrained:
+        return Backbone(layer.name, plan.in_shape, maps)
+    file = weights_file(layer)
     try:
-        return Backbone(step.layer.name, step.in_shape, len(step.out_shape) == 3, file)
+        return Backbone(layer.name, plan.in_shape, maps, file)
     except Exception as error:  # safetensors, pickle and torch each have their own
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(f"{file} does not hold weights for {step.layer.name}: {reason}") from error
+        raise UserError(f"{file} does not hold weights for {layer.name}: {reason}") from error
 
 
 def weights_file(layer: Pretrained) -> Path:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cnncli.runtime.errors import UserError
 from cnncli.support import machine
@@ -96,6 +96,12 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     torch.cuda.empty_cache()  # or what an earlier trial has released would count as used
     return torch.cuda.mem_get_info(device)[0]
+
+
+def to_device(module: nn.Module, device: torch.device) -> nn.Module:
+    """Channels-last, which is faster on CPUs and CUDA. MPS has had faults in its backward pass."""
+    layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
+    return module.to(device).to(memory_format=layout)  # type: ignore[call-overload]
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

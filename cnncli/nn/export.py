@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,51 +11,44 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from cnncli.nn.inference import FromPixels, Runner
+from cnncli.nn.inference import ClassifierGraph, Graph, TorchEngine
+from cnncli.nn.network import Network
 from cnncli.runtime.card import Card
-from cnncli.runtime.engine import INPUT, open_session
-from cnncli.runtime.errors import CnnError
-from cnncli.runtime.parallel import map_ahead
+from cnncli.runtime.engine import INPUT, PROBABILITIES, Engine, OnnxEngine
+from cnncli.runtime.errors import ExportFailed
 
 TOLERANCE = 1e-3
 
 _LOG_TOLERANCE = 0.02  # near certainty, probabilities agree even where logits are far apart
 
 
-class ExportFailed(CnnError):
-    pass
-
-
-def export(model: nn.Module, card: Card, pixels: np.ndarray, metadata: dict[str, str]) -> tuple[bytes, float]:
-    """An ONNX file's content, and its largest difference from the model in any probability on these images."""
-    network = FromPixels(model, card).eval()
+def export(network: Network, card: Card, pixels: np.ndarray, metadata: dict[str, str]) -> tuple[bytes, float]:
+    """An ONNX file's content, and its largest difference from torch in any probability on these `pixels`."""
+    in_torch = TorchEngine(ClassifierGraph(network, card), card.preprocessing, torch.device("cpu"))
     if len(pixels) == 1:
-        pixels = pixels.repeat(2, axis=0)  # tracing takes one image, and another count proves the batch dynamic
+        pixels = pixels.repeat(2, axis=0)  # tracing takes one image, so it takes two to prove the batch size free
     try:
-        graph = onnx.load_from_string(_trace(network, pixels, "probabilities"))
-        onnx.helper.set_model_props(graph, card.to_metadata() | metadata)
-        content = graph.SerializeToString()
-        found = open_session(content).run(None, {INPUT: pixels})[0]
+        model = onnx.load_from_string(_trace(in_torch.graph, pixels))
+        onnx.helper.set_model_props(model, card.to_metadata() | metadata)
+        content = model.SerializeToString()
+        found = OnnxEngine(content)(pixels)[PROBABILITIES]
     except Exception as error:  # the exporter and ONNX Runtime raise many kinds
         raise ExportFailed(f"The model cannot be exported to ONNX: {str(error).strip()[:300]}") from error
-    expected = network.run(pixels)
+    expected = in_torch(pixels)[PROBABILITIES]
     difference = float(np.abs(found - expected).max())
     if not (difference <= TOLERANCE and np.abs(np.log((found + 1e-5) / (expected + 1e-5))).max() <= _LOG_TOLERANCE):
         raise ExportFailed(f"The ONNX model differs from the torch model, by up to {difference:.2g}.")
     return content, difference
 
 
-def fastest_runner(network: nn.Module, pixels: np.ndarray) -> Runner:
-    """A CPU network on ONNX Runtime, if that agrees with torch on these pixels, else on torch."""
-    wrapped = FromPixels(network).eval()
-    try:
-        session = open_session(_trace(wrapped, pixels, "features"))
-        found, expected = session.run(None, {INPUT: pixels})[0], wrapped.run(pixels)
-    except Exception:  # torch is slower, but can run anything
-        return partial(map, wrapped.run)
-    if np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max():
-        return partial(map_ahead, lambda batch: session.run(None, {INPUT: batch})[0])
-    return partial(map, wrapped.run)
+def fastest_engine(in_torch: TorchEngine, pixels: np.ndarray) -> Engine:
+    """The same graph on ONNX Runtime, if it exports and agrees on these `pixels`. Else it stays in torch."""
+    with suppress(Exception):
+        engine, expected = OnnxEngine(_trace(in_torch.graph, pixels)), in_torch(pixels)
+        gaps = ((np.abs(found - expected[name]).max(), np.abs(found).max()) for name, found in engine(pixels).items())
+        if all(gap <= 1e-4 * scale for gap, scale in gaps):
+            return engine
+    return in_torch
 
 
 class _UnevenPoolingAsProducts(TorchFunctionMode):
@@ -72,19 +65,19 @@ class _UnevenPoolingAsProducts(TorchFunctionMode):
         return averages[0] @ maps @ averages[1].T
 
 
-def _trace(network: nn.Module, pixels: np.ndarray, output: str) -> bytes:
-    file = io.BytesIO()
+def _trace(graph: Graph, pixels: np.ndarray) -> bytes:
+    file, names = io.BytesIO(), graph.output_names
     torch._C._jit_onnx_log = lambda *_: None  # type: ignore[attr-defined]  # on failure it dumps the graph to stdout
     # The tracing exporter takes a tenth of the time of the one built on torch.export.
     with warnings.catch_warnings(action="ignore"), _UnevenPoolingAsProducts():
         torch.onnx.export(
-            network,
+            graph,
             (torch.from_numpy(pixels[:1].copy()),),
             file,  # type: ignore[arg-type]
             dynamo=False,
             opset_version=20,
             input_names=[INPUT],
-            output_names=[output],
-            dynamic_axes={INPUT: {0: "batch"}, output: {0: "batch"}},
+            output_names=names,
+            dynamic_axes={name: {0: "batch"} for name in (INPUT, *names)},
         )
     return file.getvalue()

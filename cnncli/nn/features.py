@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence, Set
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +9,9 @@ from torch import Tensor, nn
 
 from cnncli.data.cache import Shelf
 from cnncli.data.images import Images
-from cnncli.nn.inference import FromPixels, Runner, batch_size, to_device
+from cnncli.nn.inference import FEATURES, FeatureGraph, TorchEngine
 from cnncli.nn.store import checksum
+from cnncli.runtime.engine import Engine
 from cnncli.support.files import digest
 from cnncli.support.progress import Progress
 
@@ -21,19 +21,18 @@ _WORTH_EXPORTING = 64  # images
 class Extractor:
     def __init__(
         self,
-        trunk: nn.Module,
+        encoder: nn.Module,
         shape: Sequence[int],
         images: Images,
         device: torch.device,
         unused: Set[Tensor] = frozenset(),
     ) -> None:
-        """`unused` are weights that the trunk holds, but that play no part in its output and so may change."""
-        self.trunk, self.images, self.device = trunk.eval(), images, device
-        self.batch_size = batch_size(images.preprocessing, device)
-        used = {name: tensor for name, tensor in trunk.state_dict(keep_vars=True).items() if tensor not in unused}
-        recipe = f"{checksum(used)} {trunk} {shape} {images.preprocessing}"
+        """`unused` are weights that the encoder holds, but that play no part in its output and so may change."""
+        self.images, self.in_torch = images, TorchEngine(FeatureGraph(encoder), images.preprocessing, device)
+        used = {name: tensor for name, tensor in encoder.state_dict(keep_vars=True).items() if tensor not in unused}
+        recipe = f"{checksum(used)} {encoder} {shape} {images.preprocessing}"
         self.shelf = Shelf(recipe, shape, np.float32)
-        self._run: Runner | None = None
+        self._engine: Engine | None = None
 
     def features(self, rows: np.ndarray) -> np.ndarray:
         """A row of features for each of these images. Only those that the cache has not seen are computed."""
@@ -47,10 +46,10 @@ class Extractor:
         )
 
     def seconds_per_image(self, rows: np.ndarray) -> float:
-        pixels, run, times = self.images.take(rows[: self.batch_size]), self._runner(rows), []
+        pixels, engine, times = self.images.take(rows[: self.in_torch.batch_size]), self._engine_for(rows), []
         for _ in range(3):
             started = time.perf_counter()
-            list(run([pixels]))
+            engine(pixels)
             times.append(time.perf_counter() - started)
         return min(times) / len(pixels)
 
@@ -66,16 +65,13 @@ class Extractor:
                     progress.advance()
 
     def _computed(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for features in self._runner(rows)(self.images.batches(rows, self.batch_size)):
-            yield from features
+        engine = self._engine_for(rows)
+        for outputs in engine.map(engine, self.images.batches(rows, engine.batch_size)):
+            yield from outputs[FEATURES]
 
-    def _runner(self, rows: np.ndarray) -> Runner:
-        if self._run is None:
-            to_device(self.trunk, self.device)
-            if self.device.type == "cpu" and len(rows) >= _WORTH_EXPORTING:
-                from cnncli.nn.export import fastest_runner
+    def _engine_for(self, rows: np.ndarray) -> Engine:
+        if self._engine is None and self.in_torch.device.type == "cpu" and len(rows) >= _WORTH_EXPORTING:
+            from cnncli.nn.export import fastest_engine
 
-                self._run = fastest_runner(self.trunk, self.images.take(rows[:2]))
-            else:
-                self._run = partial(map, FromPixels(self.trunk).run)
-        return self._run
+            self._engine = fastest_engine(self.in_torch, self.images.take(rows[:2]))
+        return self._engine or self.in_torch

@@ -1,58 +1,59 @@
-"""Predicting through torch."""
+"""Networks as graphs from uint8 pixels to named outputs, and the engine that runs them in torch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cnncli.nn.device import as_images, full_precision
-from cnncli.nn.objective import Objective
+from cnncli.nn.device import as_images, full_precision, to_device
+from cnncli.nn.losses import loss_for
+from cnncli.nn.network import Network
 from cnncli.runtime.card import Card
-from cnncli.runtime.engine import cpu_batch_size
+from cnncli.runtime.engine import PROBABILITIES, Outputs, cpu_batch_size
 from cnncli.runtime.parallel import Item, Result
 from cnncli.runtime.pixels import Preprocessing
 
-Runner = Callable[[Iterable[np.ndarray]], Iterator[np.ndarray]]  # from batches of pixels to a network's outputs
+FEATURES = "features"
 
 
-class FromPixels(nn.Module):
-    """A network that takes uint8 pixels as the loader gives them. With a card, it gives calibrated probabilities."""
+class Graph(nn.Module):
+    """What gets exported: from uint8 pixels (batch, height, width, channels) to a tensor for each output."""
 
-    def __init__(self, network: nn.Module, card: Card | None = None) -> None:
+    output_names: list[str]
+
+
+class ClassifierGraph(Graph):
+    def __init__(self, network: Network, card: Card) -> None:
         super().__init__()
-        self.network, self.card = network, card
+        self.network, self.temperature, self.loss = network, card.temperature, loss_for(card.task)
+        self.output_names = [PROBABILITIES]
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        outputs = self.network(as_images(pixels))
-        if self.card is None:
-            return outputs
-        objective = Objective(len(self.card.classes), self.card.multi_label)
-        return objective.probabilities(outputs, self.card.temperature)
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        embeddings = self.network.embed(as_images(pixels))
+        probabilities = self.loss.probabilities(self.network.output(embeddings), self.temperature)
+        return {PROBABILITIES: probabilities}
 
-    def run(self, pixels: np.ndarray) -> np.ndarray:
-        device = next(self.network.buffers()).device
-        with full_precision():
-            return self(torch.from_numpy(pixels.copy()).to(device)).cpu().numpy()
+
+class FeatureGraph(Graph):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.output_names = encoder, [FEATURES]
+
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        return {FEATURES: self.encoder(as_images(pixels))}
 
 
 class TorchEngine:
-    def __init__(self, model: nn.Module, card: Card, device: torch.device) -> None:
-        self.model, self.card = to_device(model, device).eval(), card
-        self.batch_size = batch_size(card.preprocessing, device)
+    def __init__(self, graph: Graph, preprocessing: Preprocessing, device: torch.device) -> None:
+        to_device(graph, device).eval()
+        self.graph, self.device, self.output_names = graph, device, graph.output_names
+        self.batch_size = cpu_batch_size(preprocessing.height, preprocessing.width) * (1 if device.type == "cpu" else 8)
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return FromPixels(self.model, self.card).run(pixels)
+    def __call__(self, pixels: np.ndarray, names: Sequence[str] = ()) -> Outputs:
+        with full_precision():
+            outputs = self.graph(torch.from_numpy(pixels.copy()).to(self.device))
+        return {name: outputs[name].cpu().numpy() for name in names or self.output_names}
 
-    def map(self, work: Callable[[Item], Result], batches: Iterable[Item]) -> Iterator[Result]:
-        return map(work, batches)
-
-
-def batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
-    return cpu_batch_size(preprocessing) * (1 if device.type == "cpu" else 8)
-
-
-def to_device(model: nn.Module, device: torch.device) -> nn.Module:
-    """Channels-last, which is faster on CPUs and CUDA. MPS has had faults in its backward pass."""
-    layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
-    return model.to(device).to(memory_format=layout)  # type: ignore[call-overload]
+    def map(self, work: Callable[[Item], Result], batches: Iterable[Item], ahead: int = 0) -> Iterator[Result]:
+        return map(work, batches)  # torch spreads each batch over the cores itself

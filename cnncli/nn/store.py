@@ -7,14 +7,12 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from cnncli.layers.base import parse_layer
-from cnncli.layers.stack import LayerPlan
-from cnncli.nn.builder import assemble, plan
 from cnncli.nn.device import free_memory
+from cnncli.nn.network import Network, plan_card
 from cnncli.runtime.card import Card
-from cnncli.runtime.errors import UserError
+from cnncli.runtime.errors import UserError, unreadable_weights
 from cnncli.support import files
 
 _CHECKSUM = "crc32"
@@ -32,7 +30,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             metadata = file.metadata() or {}
     except SafetensorError as error:
-        raise UserError(f"{path} is damaged, or is a foreign file that cnn did not write ({error}).") from None
+        raise unreadable_weights(path, error) from None
     if _CHECKSUM in metadata and metadata[_CHECKSUM] != checksum(tensors):
         raise UserError(f"{path} is damaged: its weights do not match their checksum.")
     return tensors, metadata
@@ -45,31 +43,21 @@ def checksum(tensors: Mapping[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
-def save_model(path: Path, model: nn.Module, card: Card) -> None:
-    save_tensors(path, model.state_dict(), card.to_metadata())
+def save_model(path: Path, network: Network, card: Card) -> None:
+    save_tensors(path, network.state_dict(), card.to_metadata())
 
 
-def load_model(path: Path) -> tuple[nn.Sequential, Card]:
+def load_network(path: Path) -> Network:
     """The network that a file describes, with its weights, on the CPU and ready to predict."""
     tensors, metadata = load_tensors(path)
     card = Card.from_metadata(metadata, path)
     try:
-        steps = steps_of(card)
-        if 4 * sum(step.parameters for step in steps) > free_memory(torch.device("cpu")):
+        layers = plan_card(card)
+        if 4 * sum(layer.parameters for layer in layers) > free_memory(torch.device("cpu")):
             raise UserError(f"The model in {path} is too large for this machine's free memory.")
         with torch.random.fork_rng([]):  # the first weights are overwritten, and must not use up random numbers
-            model = assemble(steps)
-        model.load_state_dict(tensors)
+            network = Network(layers)
+        network.load_state_dict(tensors)
     except (ValueError, RuntimeError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged: its weights and layers do not fit together ({error}).") from error
-    return model.eval(), card
-
-
-def read_card(path: Path) -> Card:
-    return Card.from_metadata(load_tensors(path)[1], path)
-
-
-def steps_of(card: Card) -> list[LayerPlan]:
-    height, width, channels = card.preprocessing.shape
-    layers = [parse_layer(layer) for layer in card.layers]
-    return plan(layers, (channels, height, width), len(card.classes), card.multi_label)
+    return network.eval()

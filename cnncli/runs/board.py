@@ -19,10 +19,11 @@ from cnncli.runs.folder import Run
 class Board:
     """Writes as it is called, with no thread of its own, so that a full disk is an error like any other."""
 
-    def __init__(self, run: Run) -> None:
-        """Starts afresh. A resumed run replays its history, so that the curves hold each epoch once."""
+    def __init__(self, run: Run, afresh: bool = False) -> None:
+        """A resumed run starts `afresh` and replays its history, so that the curves hold each epoch once."""
         self.folder, self.name = run.path / "tensorboard", f"events.out.tfevents.{time.time_ns()}"
-        shutil.rmtree(self.folder, ignore_errors=True)
+        if afresh:
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def epoch(self, line: Mapping[str, Any]) -> None:
         for key, value in line.items():

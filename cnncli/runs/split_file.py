@@ -72,7 +72,7 @@ def _lines(dataset: Dataset) -> Iterator[Line]:
     for split, rows in dataset.rows.items():
         for row in rows.tolist():
             path, labels, *_ = dataset.samples[row]
-            label = json.dumps(sorted(labels), ensure_ascii=False) if dataset.multi_label else labels[0]
+            label = json.dumps(sorted(labels), ensure_ascii=False) if dataset.task.name == "multi" else labels[0]
             yield Line(path, label, hashes[row].decode(), split, fingerprints[row].decode())
 
 

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from .errors import UserError
 from .pixels import Preprocessing
-
-FORMAT = 1
-METADATA_KEY = "cnncli"
+from .task import Task, make_task
+from .upgrade import CARD_KEY, FORMAT, upgrade
 
 
 @dataclass(frozen=True)
@@ -19,23 +19,26 @@ class Card:
     layers: list[Any]  # as a config's `model` section writes them
     preprocessing: Preprocessing
     flip: str = "none"  # the flips that training used
-    temperature: float = 1.0
+    temperature: float = 1.0  # logits are divided by it, which calibrates the probabilities
+
+    @cached_property
+    def task(self) -> Task:
+        return make_task(self.classes, self.multi_label)
 
     def to_metadata(self) -> dict[str, str]:
-        return {METADATA_KEY: json.dumps({"format": FORMAT, **asdict(self)})}
+        return {CARD_KEY: json.dumps({"format": FORMAT, **asdict(self)})}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str] | None, file: object) -> "Card":
-        if not metadata or METADATA_KEY not in metadata:
+        if not metadata or CARD_KEY not in metadata:
             raise UserError(f"{file} is a foreign file: cnn did not write it.")
         try:
-            fields = json.loads(metadata[METADATA_KEY])
+            fields = json.loads(upgrade(metadata)[CARD_KEY])
             if (version := fields.pop("format")) > FORMAT:
                 raise UserError(
                     f"{file} has the newer format {version}, and this cnn reads up to {FORMAT}. Upgrade cnn."
                 )
-            preprocessing = fields.pop("preprocessing")
-            levels = preprocessing.pop("levels")
-            return cls(preprocessing=Preprocessing(**preprocessing, levels=levels and tuple(levels)), **fields)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            pixels = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.pop("preprocessing").items()}
+            return cls(preprocessing=Preprocessing(**pixels), **fields)  # type: ignore[arg-type]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{file} is damaged: its description cannot be read ({error}).") from error

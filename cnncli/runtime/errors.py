@@ -16,6 +16,14 @@ class UnreadableImage(UserError):
     """A file or an array that holds no whole picture."""
 
 
+class ExportFailed(CnnError):
+    """A network that ONNX cannot hold, or that gives other answers there."""
+
+
+def unreadable_weights(file: object, cause: Exception) -> UserError:
+    return UserError(f"{file} is damaged, or is a foreign file that cnn did not write ({cause}).")
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the known words nearest to a misspelt one, or lists them."""
     known = list(known)

@@ -20,14 +20,16 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield batch
 
 
-def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS) -> Iterator[Result]:
-    """Like `map`, but working a bounded way ahead of the reader, so that memory stays flat."""
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS, ahead: int | None = None
+) -> Iterator[Result]:
+    """Like `map`, but on `threads`, and only so many items `ahead` of the reader (by default two for each thread)."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
+            if len(pending) > (2 * threads if ahead is None else ahead):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

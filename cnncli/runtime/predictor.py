@@ -2,17 +2,20 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import numpy as np
 
 from .card import Card
-from .decision import Decider, Prediction, Thresholds
-from .engine import Engine
+from .engine import PROBABILITIES, Engine, OnnxEngine, Outputs
 from .errors import UnreadableImage, UserError
-from .parallel import batched, map_ahead
+from .parallel import THREADS, batched, map_ahead
 from .pixels import Source, load
+from .prediction import Prediction
+from .task import Thresholds
+
+MOST_IMAGES_AHEAD, MOST_BYTES_AHEAD = 320, 64_000_000  # that a stream holds, however many cores there are
 
 _FLIP_AXES: dict[str, list[tuple[int, ...]]] = {
     "none": [()],
@@ -21,20 +24,19 @@ _FLIP_AXES: dict[str, list[tuple[int, ...]]] = {
     "both": [(), (1,), (2,), (1, 2)],
 }
 
-_Decoded = tuple[str | None, np.ndarray | str]  # a path, and its pixels or what is wrong with it
+_DECODED_TOGETHER = 8
 
 log = logging.getLogger("cnncli")
 
 
 class Predictor:
-    """A loaded model. `card` holds its classes and preprocessing."""
+    """A model's `card` (its classes and preprocessing), and the `engine` that runs it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    card: Card
+    engine: Engine
 
-    @property
-    def card(self) -> Card:
-        return self.engine.card
+    def __init__(self, engine: OnnxEngine) -> None:
+        self.engine, self.card = engine, engine.card
 
     @property
     def classes(self) -> list[str]:
@@ -79,33 +81,48 @@ class Predictor:
         batch_size: int | None = None,
     ) -> Iterator[Prediction]:
         """Like `predict`, but lazily and in flat memory. An unreadable image gives an answer with `error`."""
-        decider = Decider(self.card, min_confidence, thresholds)
-        if batch_size is not None and batch_size < 1:
-            raise UserError("The batch size must be at least 1.")
+        task = self.card.task
+        rules = task.rules(min_confidence, thresholds)
         if tta and self.card.flip == "none":
             log.warning("This model was trained without flips, so there are none to average over.")
+        for path, row in self._rows(images, lambda pixels: self.outputs(pixels, tta), batch_size):
+            yield Prediction(path, error=row) if isinstance(row, str) else task.answer(path, row[PROBABILITIES], rules)
 
-        def run(batch: list[_Decoded]) -> tuple[list[_Decoded], Iterator[np.ndarray]]:
+    def outputs(self, pixels: np.ndarray, tta: bool = False) -> Outputs:
+        """All that an answer needs, for uint8 `pixels` (batch, height, width, channels); with `tta`, over flips."""
+        flips = _FLIP_AXES[self.card.flip if tta else "none"]
+        views = [self.engine(np.ascontiguousarray(np.flip(pixels, axes)), [PROBABILITIES]) for axes in flips]
+        return {name: np.mean([view[name] for view in views], axis=0) for name in views[0]}
+
+    def outputs_of_all(self, batches: Iterable[np.ndarray], tta: bool = False) -> Outputs:
+        """`outputs` for many `batches`, joined. With no batch, there is no output."""
+        parts = list(self.engine.map(lambda pixels: self.outputs(pixels, tta), batches))
+        return {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
+
+    def _rows(
+        self, images: Source | Iterable[Source], compute: Callable[[np.ndarray], Outputs], batch_size: int | None
+    ) -> Iterator[tuple[str | None, Outputs | str]]:
+        """Each image's path, and its row of every output or what is wrong with it."""
+        if batch_size is not None and batch_size < 1:
+            raise UserError("The batch size must be at least 1.")
+        # The engine and the decoders each get half of the room, which is spread over as many threads as it can feed.
+        room = min(MOST_IMAGES_AHEAD, MOST_BYTES_AHEAD // int(np.prod(self.card.preprocessing.shape))) // 2
+        batch_size = batch_size or max(1, min(self.engine.batch_size, room // (THREADS + 1)))
+        chunk = max(1, min(_DECODED_TOGETHER, room // (THREADS + 1)))
+
+        def run(batch: list[tuple[str | None, np.ndarray | str]]) -> list[tuple[str | None, Outputs | str]]:
             readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
-            return batch, iter(self.probabilities(np.stack(readable), tta) if readable else ())
+            outputs = compute(np.stack(readable)) if readable else {}
+            rows = ({name: values[row] for name, values in outputs.items()} for row in range(len(readable)))
+            return [(path, pixels if isinstance(pixels, str) else next(rows)) for path, pixels in batch]
 
-        decoded = chain.from_iterable(map_ahead(self._decode, batched(self._each(images), 8)))
-        for batch, rows in self.engine.map(run, batched(decoded, batch_size or self.engine.batch_size)):
-            for path, pixels in batch:
-                yield Prediction(path, error=pixels) if isinstance(pixels, str) else decider.answer(path, next(rows))
+        decoded = map_ahead(self._decode, batched(_each(images), chunk), ahead=min(2 * THREADS, room // chunk - 1))
+        batches = batched(chain.from_iterable(decoded), batch_size)
+        return chain.from_iterable(self.engine.map(run, batches, max(0, room // batch_size - 1)))
 
-    def probabilities(self, pixels: np.ndarray, tta: bool = False) -> np.ndarray:
-        """(batch, classes) for preprocessed uint8 pixels shaped (batch, height, width, channels)."""
-        views = [np.flip(pixels, axes) for axes in _FLIP_AXES[self.card.flip if tta else "none"]]
-        return np.mean([self.engine(np.ascontiguousarray(view)) for view in views], axis=0)
-
-    def _each(self, images: Source | Iterable[Source]) -> Iterable[Source]:
-        if isinstance(images, np.ndarray):
-            return images if images.ndim == 4 else [images]
-        return [images] if isinstance(images, str | bytes) or not isinstance(images, Iterable) else images
-
-    def _decode(self, sources: list[Source]) -> list[_Decoded]:
-        decoded: list[_Decoded] = []
+    def _decode(self, sources: list[Source]) -> list[tuple[str | None, np.ndarray | str]]:
+        """Each image's path, and its pixels or what is wrong with it."""
+        decoded: list[tuple[str | None, np.ndarray | str]] = []
         for source in sources:
             path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
             try:
@@ -113,3 +130,9 @@ class Predictor:
             except UnreadableImage as error:
                 decoded.append((path, str(error)))
         return decoded
+
+
+def _each(images: Source | Iterable[Source]) -> Iterable[Source]:
+    """One image or many, as many. An array or a tensor holds many if it has four axes."""
+    is_one = getattr(images, "ndim", 4) != 4 or isinstance(images, str | bytes) or not isinstance(images, Iterable)
+    return [images] if is_one else images  # type: ignore[list-item, return-value]

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cnncli.runtime.decision import UNSURE
-from cnncli.runtime.errors import UserError, suggest
-from cnncli.scoring.metrics import Scores, by_threshold, multi_hot, score
+from cnncli.data.manifest import Sample, encode
+from cnncli.runtime.engine import PROBABILITIES, Outputs
+from cnncli.runtime.task import UNCERTAIN, Rules, Task
+from cnncli.scoring.metrics import Scores, by_threshold, score
 from cnncli.support.text import counted, csv_line
 
 _MOST_CLASSES_BY_THRESHOLD = 50
@@ -17,14 +18,36 @@ _MOST_CLASSES_BY_THRESHOLD = 50
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's answers on labelled images. `scores` has the figures."""
+
     split: str
-    classes: list[str]
-    paths: list[str]
-    labels: np.ndarray
-    probabilities: np.ndarray
-    decisions: np.ndarray
+    task: Task
+    samples: list[Sample]
+    outputs: Outputs  # the model's, with a row for each sample
     seen: np.ndarray  # which images the model was trained on
     skipped: dict[str, str] = field(default_factory=dict)  # unreadable files, and why
+    rules: Rules | None = None  # by default the task's plain ones
+
+    @property
+    def classes(self) -> list[str]:
+        return self.task.classes
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return self.outputs[PROBABILITIES]
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return [sample.path for sample in self.samples]
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The true labels, as the task's targets."""
+        return encode(self.samples, self.task)
+
+    @cached_property
+    def decisions(self) -> np.ndarray:
+        return self.task.decide(self.probabilities, self.rules or self.task.rules())
 
     @cached_property
     def counted_rows(self) -> np.ndarray:
@@ -34,12 +57,12 @@ class Evaluation:
     @cached_property
     def scores(self) -> Scores:
         rows = self.counted_rows
-        return score(self.probabilities[rows], self.labels[rows], self.classes, self.decisions[rows])
+        return score(self.probabilities[rows], self.labels[rows], self.task, self.decisions[rows])
 
     @cached_property
     def including_seen(self) -> Scores | None:
         is_mixed = len(self.counted_rows) < len(self.paths)
-        return score(self.probabilities, self.labels, self.classes, self.decisions) if is_mixed else None
+        return score(self.probabilities, self.labels, self.task, self.decisions) if is_mixed else None
 
     def sentences(self) -> list[str]:
         """The score, and whatever qualifies it."""
@@ -59,24 +82,23 @@ class Evaluation:
         return lines
 
     def thresholds(self, name: str) -> list[dict[str, float]]:
-        if name not in self.classes:
-            raise UserError(f"The model has no class {name!r}. {suggest(name, self.classes)}")
-        column, rows = self.classes.index(name), self.counted_rows
-        return by_threshold(
-            self.probabilities[rows, column], multi_hot(self.labels[rows], len(self.classes))[:, column]
-        )
+        column, rows = self.task.index(name), self.counted_rows
+        rows = rows[self._known[rows, column]]
+        return by_threshold(self.probabilities[rows, column], self.task.multi_hot(self.labels[rows])[:, column])
 
     def names(self, answer: np.ndarray) -> str:
         """One row of `labels` or `decisions` in words."""
-        if answer.ndim:
-            return ";".join(self.classes[index] for index in np.flatnonzero(answer))
-        return "" if answer == UNSURE else self.classes[answer]
+        return ";".join(self.task.names(answer))
+
+    @cached_property
+    def _known(self) -> np.ndarray:
+        return np.broadcast_to((self.labels != UNCERTAIN).reshape(len(self.labels), -1), self.probabilities.shape)
 
     def mistakes(self, most: int) -> list[tuple[int, float]]:
         """The rows of the most confident mistakes, each with that confidence."""
-        truth, said = multi_hot(self.labels, len(self.classes)), multi_hot(self.decisions, len(self.classes))
+        truth, said = self.task.multi_hot(self.labels), self.task.multi_hot(self.decisions)
         sureness = np.where(said, self.probabilities, 1 - self.probabilities)
-        wrong = (said != truth) if self.labels.ndim == 2 else (said & ~truth)
+        wrong = (said != truth) & self._known if self.labels.ndim == 2 else (said & ~truth)
         confidence = np.where(wrong, sureness, 0).max(axis=1)
         return [(row, float(confidence[row])) for row in np.argsort(-confidence)[:most] if wrong[row].any()]
 

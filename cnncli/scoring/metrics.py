@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cnncli.runtime.decision import UNSURE
+from cnncli.runtime.task import UNCERTAIN, UNSURE, MultiLabel, Task
 
 _CALIBRATION_BINS = 10
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -63,34 +63,32 @@ class Scores:
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 
-def score(
-    probabilities: np.ndarray, labels: np.ndarray, classes: list[str], decisions: np.ndarray | None = None
-) -> Scores:
-    """`labels` and `decisions` are class indices, or under multi-label booleans (images, classes)."""
-    multi_label, count = labels.ndim == 2, len(labels)
-    if decisions is None:
-        decisions = probabilities >= 0.5 if multi_label else probabilities.argmax(axis=1)
-    truth, said = multi_hot(labels, len(classes)), multi_hot(decisions, len(classes))
+def score(probabilities: np.ndarray, targets: np.ndarray, task: Task, decisions: np.ndarray | None = None) -> Scores:
+    """By default the `decisions` follow from the `probabilities` by the task's plain rules."""
+    classes, count = task.classes, len(targets)
+    decisions = task.decide(probabilities, task.rules()) if decisions is None else decisions
+    known = np.broadcast_to((targets != UNCERTAIN).reshape(count, -1), probabilities.shape)
+    truth, said = task.multi_hot(targets), task.multi_hot(decisions) & known
     hits, support, claimed = (truth & said).sum(axis=0), truth.sum(axis=0), said.sum(axis=0)
     recall, f1 = hits / support.clip(1), 2 * hits / (support + claimed).clip(1)
-    precisions = [average_precision(probabilities[:, c], truth[:, c]) for c in range(len(classes))]
+    precisions = [average_precision(probabilities[known[:, c], c], truth[known[:, c], c]) for c in range(len(classes))]
     columns = zip(classes, hits / claimed.clip(1), recall, f1, support, precisions, strict=True)
     accuracy = float((truth == said).all(axis=1).mean())
     extra: dict[str, Any]
-    if multi_label:
-        reliability = _reliability(probabilities.ravel(), truth.ravel())
+    if isinstance(task, MultiLabel):
+        reliability = _reliability(probabilities[known], truth[known])
         extra = {"map": _mean([value for value in precisions if value is not None])}
     else:
-        reliability = _reliability(probabilities.max(axis=1), probabilities.argmax(axis=1) == labels)
+        reliability = _reliability(probabilities.max(axis=1), probabilities.argmax(axis=1) == targets)
         sure = decisions != UNSURE
-        pairs = np.bincount(labels[sure] * len(classes) + decisions[sure], minlength=len(classes) ** 2)
+        pairs = np.bincount(targets[sure] * len(classes) + decisions[sure], minlength=len(classes) ** 2)
         extra = {"confusion": pairs.reshape(len(classes), -1).tolist(), "unsure": int((~sure).sum())}
     gaps = sum(abs(b.accuracy - b.confidence) * b.count for b in reliability)
     return Scores(
         images=count,
         accuracy=accuracy,
         interval=wilson_interval(accuracy, count),
-        baseline=int(np.unique(labels, axis=0, return_counts=True)[1].max()) / count,
+        baseline=int(np.unique(targets, axis=0, return_counts=True)[1].max()) / count,
         balanced_accuracy=_mean(recall[support > 0]),
         macro_f1=_mean(f1[support + claimed > 0]),
         calibration_error=gaps / sum(b.count for b in reliability),
@@ -105,11 +103,6 @@ def most_confused(counts: list[list[int]], classes: list[str]) -> list[tuple[str
     errors = np.array(counts) * ~np.eye(len(classes), dtype=bool)
     worst = zip(*np.unravel_index(np.argsort(-errors, axis=None, kind="stable")[:20], errors.shape), strict=True)
     return [(classes[true], classes[said], int(errors[true, said])) for true, said in worst if errors[true, said]]
-
-
-def multi_hot(labels: np.ndarray, classes: int) -> np.ndarray:
-    """Labels of either kind as booleans (images, classes)."""
-    return labels if labels.ndim == 2 else labels[:, None] == np.arange(classes)
 
 
 def wilson_interval(share: float, count: int, z: float = 1.959964) -> tuple[float, float]:

@@ -20,5 +20,5 @@ def nvidia_gpu() -> str | None:
 
 
 def rank() -> int | None:
-    """This process's number in a team that a launcher started, or None."""
+    """This process's number in a group that a launcher started, or None."""
     return int(os.environ["RANK"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None

@@ -3,14 +3,17 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from cnncli.support.text import duration, printable
 
 log = logging.getLogger("cnncli")
 
 _PLAIN_LINE_SECONDS = 30
+
+_Batch = TypeVar("_Batch", bound=Sized)
 
 
 class _Notices(logging.Handler):
@@ -70,3 +73,11 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self.bar is not None:
             self.bar.close()
+
+
+def tracked(batches: Iterable[_Batch], label: str, images: int) -> Iterator[_Batch]:
+    """The `batches`, with the progress through their `images` shown."""
+    with Progress(label, images) as progress:
+        for batch in batches:
+            yield batch
+            progress.advance(len(batch))

@@ -1,6 +1,6 @@
 """Batches for the loop: their order, and their way to the device. Randomness follows from seed and step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset
 from cnncli.nn.augment import Draws, augment
+from cnncli.nn.cutting import Cut
 from cnncli.nn.device import as_images, resident_copy, sent
-from cnncli.nn.objective import Objective
 from cnncli.runtime.parallel import map_ahead
-from cnncli.scoring.metrics import multi_hot
-from cnncli.training.defaults import batch_size_for
 from cnncli.training.distributed import ProcessGroup
+from cnncli.training.plan import RunPlan
 
-_ORDER, _AUGMENTATION, _FLIPS = range(3)
-_OWN_MEMORY = ("cuda",)  # the CPU and Apple's GPU read the cache where it lies
+_ORDER, _AUGMENTATION, _FLIPS = range(3)  # separate random streams
+DEVICES_WITH_OWN_MEMORY = ("cuda",)  # the CPU and Apple's GPU read the cache where it lies
 
 
 @dataclass(frozen=True)
@@ -31,74 +29,83 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Features:
+    """What the frozen part of a network, up to the `cut`, makes of some of a dataset's rows."""
+
+    cut: Cut
+    rows: np.ndarray  # sorted
+    values: np.ndarray
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self.values[np.searchsorted(self.rows, rows)]
+
+
+@dataclass(frozen=True)
 class BatchLoader:
     dataset: Dataset
-    config: Config
-    objective: Objective
-    team: ProcessGroup
-    features: Callable[[np.ndarray], np.ndarray] | None = None  # a frozen backbone's for rows, in place of pixels
-
-    @property
-    def batch_size(self) -> int:
-        return batch_size_for(self.config)
+    plan: RunPlan
+    group: ProcessGroup
+    features: Features | None = None  # to load in place of pixels
 
     @property
     def steps_per_epoch(self) -> int:
         """Batches are of even size, so that no last one is left with a single image, which batch norm refuses."""
         images = len(self.dataset.rows["train"])
-        least = min(self.batch_size, 2 * self.team.size)
-        return max(1, min(ceil(images / self.batch_size), images // least))
+        least = min(self.plan.batch_size, 2 * self.group.size)
+        return max(1, min(ceil(images / self.plan.batch_size), images // least))
 
     def epoch(self, number: int) -> list[np.ndarray]:
-        rows, rng = self.dataset.rows["train"], np.random.default_rng([self.config.train.seed, _ORDER, number])
-        if self.config.train.balance != "sample":
+        rows, rng = self.dataset.rows["train"], np.random.default_rng([self.plan.config.train.seed, _ORDER, number])
+        if self.plan.config.train.balance != "sample":
             return np.array_split(rng.permutation(rows), self.steps_per_epoch)
-        labels, counts = self.dataset.labels[rows], self.dataset.counts("train").clip(1)
-        if labels.ndim == 1:
-            chance = 1 / counts[labels]
-        else:  # an image counts as its rarest label
-            chance = (multi_hot(labels, len(counts)) / counts).max(axis=1)
-            chance[chance == 0] = 1 / max(1, (chance == 0).sum())
+        strata = self.dataset.task.strata(self.dataset.targets[rows])
+        present = np.append(self.dataset.counts("train"), np.sum(strata == len(self.dataset.classes)))
+        chance = 1 / present[strata]
         return np.array_split(rng.choice(rows, len(rows), p=chance / chance.sum()), self.steps_per_epoch)
 
     def training(self, batches: Sequence[np.ndarray], epoch: int, first_step: int) -> Iterator[Batch]:
-        shares = [rows[self.team.share(len(rows))] for rows in batches]
-        turns = self._turns(epoch)
+        shares = [rows[self.group.share(len(rows))] for rows in batches]
+        phases = self._flip_phases(epoch)
         for number, inputs in enumerate(self._loaded(shares)):
             size = len(batches[number])
-            targets = sent(self.objective.targets(self.dataset.labels[shares[number]]), inputs.device)
-            if self.config.augment.is_on:
-                rng = np.random.default_rng([self.config.train.seed, _AUGMENTATION, first_step + number])
-                draws = Draws(rng, size, self.team.share(size), None if turns is None else turns[batches[number]])
-                inputs, targets = augment(inputs, targets, self.config.augment, draws)
+            targets = sent(self.plan.loss.soft_targets(self.dataset.targets[shares[number]]), inputs.device)
+            if self.plan.config.augment.is_on:
+                rng = np.random.default_rng([self.plan.config.train.seed, _AUGMENTATION, first_step + number])
+                draws = Draws(rng, size, self.group.share(size), None if phases is None else phases[batches[number]])
+                inputs, targets = augment(inputs, targets, self.plan.config.augment, draws)
             yield Batch(inputs, targets, size)
 
     def validation(self, batch_size: int) -> Iterator[Tensor]:
         rows = self.dataset.rows["val"]
-        rows = rows[self.team.share(len(rows))]
+        rows = rows[self.group.share(len(rows))]
         return self._loaded([rows[start : start + batch_size] for start in range(0, len(rows), batch_size)])
 
-    def _turns(self, epoch: int) -> np.ndarray | None:
-        """Each image's place in its round of flips. Balanced sampling draws an image many times, so it has none."""
-        if self.config.train.balance == "sample":
+    def _flip_phases(self, epoch: int) -> np.ndarray | None:
+        """Each image goes through its flips in turn, one for each epoch; this says where it stands.
+
+        Balanced sampling draws an image many times, so there the flips are random.
+        """
+        if self.plan.config.train.balance == "sample":
             return None
         return (
-            np.random.default_rng([self.config.train.seed, _FLIPS]).integers(4, size=len(self.dataset.labels)) + epoch
+            np.random.default_rng([self.plan.config.train.seed, _FLIPS]).integers(4, size=len(self.dataset.targets))
+            + epoch
         )
 
     @cached_property
     def _resident(self) -> Tensor | None:
+        """All the pixels in the GPU's memory, if they fit."""
         cached = self.dataset.images.cached
         return (
             None
-            if cached is None or self.team.device.type not in _OWN_MEMORY
-            else resident_copy(cached.rows, self.team.device)
+            if cached is None or self.group.device.type not in DEVICES_WITH_OWN_MEMORY
+            else resident_copy(cached.rows, self.group.device)
         )
 
     def _loaded(self, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
-        images, device = self.dataset.images, self.team.device
+        images, device = self.dataset.images, self.group.device
         if self.features:
-            return (sent(torch.from_numpy(values), device) for values in map_ahead(self.features, batches, 2))
+            return (sent(torch.from_numpy(values), device) for values in map_ahead(self.features.take, batches, 2))
         if (resident := self._resident) is not None:
             return (as_images(resident[sent(torch.from_numpy(rows), device)]) for rows in batches)
         read = map_ahead(images.take, batches) if images.cached is None else map_ahead(images.take, batches, 2)

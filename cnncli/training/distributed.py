@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 
 
 class ProcessGroup:
-    """One process alone. The leader is the one process that writes and prints."""
+    """One process alone. Only the main process writes and prints."""
 
     rank, size = 0, 1
 
@@ -31,13 +31,13 @@ class ProcessGroup:
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def from_main(self, make: Callable[[], Value]) -> Value:
-        """What the leader alone computes, or its error, for everyone."""
+        """What the main process alone computes, or its error, for everyone."""
         return make()
 
     def gather(self, value: Value) -> list[Value]:
         return [value]
 
-    def least(self, *values: int) -> list[int]:
+    def minimum(self, *values: int) -> list[int]:
         return list(values)
 
     def parallel(self, network: nn.Module, has_idle_weights: bool) -> nn.Module:
@@ -47,7 +47,7 @@ class ProcessGroup:
         return nullcontext()
 
     def align_buffers(self, network: nn.Module) -> None:
-        """Give everyone the leader's batch-norm statistics, since those are the ones that get saved."""
+        """Give everyone the main process's batch-norm statistics, since those are the ones that get saved."""
 
 
 class DistributedGroup(ProcessGroup):
@@ -81,7 +81,7 @@ class DistributedGroup(ProcessGroup):
         distributed.all_gather_object(values, value)
         return values
 
-    def least(self, *values: int) -> list[int]:
+    def minimum(self, *values: int) -> list[int]:
         agreed = torch.tensor(values)
         distributed.all_reduce(agreed, distributed.ReduceOp.MIN)
         return agreed.tolist()
@@ -94,6 +94,6 @@ class DistributedGroup(ProcessGroup):
         return parallel.no_sync()  # type: ignore[operator]
 
     def align_buffers(self, network: nn.Module) -> None:
-        distributed.barrier()  # the leader may still be writing
+        distributed.barrier()  # the main process may still be writing
         for buffer in network.buffers():
             distributed.broadcast(buffer, 0, self.gradients)

@@ -1,119 +1,159 @@
-"""Forming a team: alone, under torchrun, or as the leader of local processes."""
+"""Giving a run its folder and its processes, and training it there."""
 
-import os
-import subprocess
-import sys
-import tempfile
+import errno
+import logging
 import time
-import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import psutil
-import torch
-from torch import distributed
-
-from cnncli.nn.device import choose_device
+from cnncli.config import loading
+from cnncli.config.schema import Config
+from cnncli.layers import stack
+from cnncli.runs.folder import Run, claim, find_runs
 from cnncli.runtime.errors import CnnError, UserError
-from cnncli.support import machine
-from cnncli.training.distributed import DistributedGroup, ProcessGroup
+from cnncli.support import files, machine
+from cnncli.support.progress import log, reporting
+from cnncli.training import interrupts
+from cnncli.training.resolve import Setup
 
-_STORE_VARIABLE = "CNN_TEAM_STORE"
+if TYPE_CHECKING:
+    from cnncli.training.finish import Trained
+    from cnncli.training.state import OnEpoch
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was stopped by Ctrl-C or SIGTERM. `run` holds all that is needed to go on."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(f"Stopped. Go on with:\n  {run.resume_command}")
+        self.run = run
+
+
+class DiskFull(CnnError):
+    pass
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: Callable[[Run | None], Setup[Config]]  # given the run that is resumed, if there is one
+    out: Path | None = None  # a new run's folder; by default one under runs/
+    resume: Path | None = None  # a run's folder, in which it starts if it does not exist
+    device: str = "auto"
+    processes: int = 1
+
+
+def launch(job: Job, finish: Callable[["Trained"], None] | None = None, on_epoch: "OnEpoch | None" = None) -> Run:
+    """Train the job's run, unless it is complete. The main process then does `finish`, by default `finish_run`."""
+    started = time.monotonic()
+    with ExitStack() as held:
+        held.enter_context(interrupts.terminating_as_interrupt())
+        held.enter_context(reporting(logging.ERROR if machine.rank() else logging.INFO))
+        # A process that is alone finds every mistake that it can before it spends seconds on importing torch.
+        early = _checked(job.setup(_existing(job.resume))) if machine.rank() is None else None
+        from cnncli.training.finish import finish_run
+        from cnncli.training.processes import job_name, join
+        from cnncli.training.session import train_run
+
+        group = held.enter_context(join(job.device, job.processes))
+        resume = group.from_main(lambda: job.resume or _left_by(job_name(), job.out))
+        shared = group.from_main(lambda: early or job.setup(_existing(resume)))
+        setup = early or _checked(shared)
+        run = group.from_main(lambda: _open(job.out, resume, setup, job_name(), held))
+        if not group.from_main(lambda: _is_complete(run, setup.config)):
+            with _explaining_failures(run), setup.locating():
+                if trained := train_run(run, setup.config, setup.manifest, group, started, on_epoch):
+                    (finish or finish_run)(trained)
+        return run
+
+
+def _existing(folder: Path | None) -> Run | None:
+    return Run(folder) if folder and Run(folder).config_file.exists() else None
+
+
+def _checked(setup: Setup[Config]) -> Setup[Config]:
+    """Scan the data, and see that the layers suit it."""
+    from cnncli.data.dataset import training_task
+
+    with setup.locating():
+        stack.plan(setup.config.model, setup.config.input_shape, training_task(setup.manifest))
+    return setup
+
+
+def _left_by(job: str | None, out: Path | None) -> Path | None:
+    """The unfinished run of this very job, when torchrun has restarted it."""
+    runs = ([Run(out)] if out else find_runs()) if job else []
+    markers = (run.path / ".job" for run in runs if not run.is_finished)
+    return next((marker.parent for marker in markers if marker.exists() and marker.read_bytes().decode() == job), None)
+
+
+def _open(out: Path | None, resume: Path | None, setup: Setup[Config], job: str | None, held: ExitStack) -> Run:
+    """The run's folder, locked, and with a config in it: from here on it can be resumed."""
+    # A start that was killed before its config was whole has left only scraps.
+    has_scraps = resume and resume.is_dir() and all(p.name.startswith((".", "config.yaml")) for p in resume.iterdir())
+    run = Run(resume) if resume and (has_scraps or _existing(resume)) else claim(setup.name, resume or out)
+    on_exit = held.enter_context(ExitStack())  # unwinds after the lock is released
+    held.enter_context(run.locked())
+    if not run.config_file.exists():
+        if job:
+            files.write(run.path / ".job", job)
+        files.write(run.config_file, loading.to_yaml(setup.config))
+        on_exit.enter_context(discarded_if_refused(run))
+    elif not resume:
+        raise UserError(f"{run} was taken by another run just now.")
+    return run
 
 
 @contextmanager
-def join(device_name: str, processes: int) -> Iterator[ProcessGroup]:
-    device = choose_device(device_name)
-    if machine.rank() is not None:
-        if processes > 1 or device.index is not None:
-            raise UserError("Under torchrun, its --nproc-per-node sets the processes, and each takes its own GPU.")
-        with _disbanding(_join_launched(device)) as team:
-            yield team
-    elif processes > 1:
-        with (
-            _followers(device, processes) as (store, children),
-            _disbanding(DistributedGroup(device, _meet(store, 0, processes, children), 0, processes, 0)) as team,
-        ):
-            yield team
-    else:
-        yield ProcessGroup(device)
-
-
-def job_name() -> str | None:
-    """A name that is the same each time that one torchrun restarts its workers."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return None
-    launcher = psutil.Process(os.getppid())
-    return f"{os.environ['TORCHELASTIC_RUN_ID']} {launcher.pid} {launcher.create_time():.0f}"
-
-
-def _join_launched(device: torch.device) -> ProcessGroup:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store: distributed.Store
-    if path := os.environ.get(_STORE_VARIABLE):
-        store = distributed.FileStore(path, size)
-    else:
-        store, _, _ = next(distributed.rendezvous("env://"))
-    return DistributedGroup(device, _meet(store, rank, size), rank, size, int(os.environ.get("LOCAL_RANK", rank)))
-
-
-def _meet(
-    store: distributed.Store, rank: int, size: int, children: Sequence[subprocess.Popen] = ()
-) -> distributed.Store:
-    """Wait for everyone, and agree on a fresh part of the store: torchrun's still holds the workers that died."""
-    name = uuid.uuid4().hex
-    if rank:
-        store.set(f"hello/{rank}", name)
-        name = store.get(f"reply/{name}").decode()
-        store.add(f"arrived/{name}", 1)
-    while not rank and store.add(f"arrived/{name}", 0) < size - 1:
-        if any(child.poll() is not None for child in children):
-            raise RuntimeError("a process ended before it joined")
-        for other in range(1, size):
-            if store.check([f"hello/{other}"]):
-                store.set(f"reply/{store.get(f'hello/{other}').decode()}", name)
-        time.sleep(0.05)
-    return distributed.PrefixStore(name, store)
-
-
-@contextmanager
-def _disbanding(team: ProcessGroup) -> Iterator[ProcessGroup]:
+def discarded_if_refused(run: Run) -> Iterator[None]:
+    """A new run that is refused before it trains leaves no folder, so that the corrected command can be repeated."""
     try:
-        yield team
-    finally:
-        distributed.destroy_process_group()
+        yield
+    except UserError:
+        if all(path.name.startswith((".", "config.yaml")) for path in run.path.iterdir()):
+            for name in (run.config_file.name, run.parts_file.name, ".lock", ".job"):
+                (run.path / name).unlink(missing_ok=True)
+            with suppress(OSError):
+                run.path.rmdir()
+        raise
+
+
+def _is_complete(run: Run, now: Config) -> bool:
+    """Whether there is nothing to do. A finished run goes on only if it is given more epochs or time."""
+    if not run.is_finished:
+        return False
+    before = loading.load_config(run.config_file)
+    if (before.train.epochs, before.train.time) != (now.train.epochs, now.train.time):
+        if not run.checkpoint_file.exists():
+            raise UserError(f"{run} has no checkpoint any more. Start from its model with `cnn train --from {run}`.")
+        return False
+    if before != now:
+        raise UserError(f"{run} has finished. Other settings need more train.epochs, and other data needs --from.")
+    log.info(f"{run} has finished already. To extend it, add --set train.epochs=N.")
+    return True
 
 
 @contextmanager
-def _followers(device: torch.device, size: int) -> Iterator[tuple[distributed.Store, list[subprocess.Popen]]]:
-    """Start the other processes. They need no arguments: the leader tells them the config."""
-    if device.index or device.type == "mps":
-        raise UserError("--processes takes --device cpu, or cuda for one GPU each, counted from the first.")
-    if device.type == "cuda" and size > torch.cuda.device_count():
-        raise UserError(f"--processes {size} needs as many GPUs, and there are {torch.cuda.device_count()}.")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // size))
-    if loopback := next((name for name in ("lo", "lo0") if name in psutil.net_if_addrs()), None):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Path(folder, "errors").open("w+") as errors:
-        path = os.path.join(folder, "store")
-        shared = {_STORE_VARIABLE: path, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(torch.get_num_threads())}
-        command = [sys.executable, "-m", "cnncli", "train", "--device", device.type]
-        children = [
-            subprocess.Popen(command, env=os.environ | shared | {"RANK": str(rank)}, stdout=errors, stderr=errors)
-            for rank in range(1, size)
-        ]
-        try:
-            yield distributed.FileStore(path, size), children
-        except RuntimeError as error:  # which is how a lost connection shows
-            time.sleep(1)  # for the lost process to finish dying
-            if not any(child.poll() for child in children):
-                raise
-            errors.seek(0)
-            raise CnnError(f"One of the processes ended early. {errors.read()[-1000:]}".strip()) from error
-        finally:
-            torch.set_num_threads(threads)
-            for child in children:
-                child.kill()
-                child.wait()
+def _explaining_failures(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(run) from None
+    except RuntimeError as error:
+        from cnncli.nn.device import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        raise CnnError(
+            "The GPU ran out of memory. Raise train.accumulate, lower train.batch_size or data.size, "
+            "use a smaller model, or train with --device cpu."
+        ) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)):
+            raise
+        raise DiskFull(
+            f"The disk is full ({error.strerror}): {error.filename or run} could not be written. What was saved before "
+            f"is intact. Free some space (`cnn cache --clear` may help), then go on with:\n  {run.resume_command}"
+        ) from error

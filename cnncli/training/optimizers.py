@@ -1,4 +1,4 @@
-"""Which weights train, at what share of the rate, and under which optimizer."""
+"""Which weights train, at what learning rate, and under which optimizer."""
 
 from collections import defaultdict
 from typing import Any
@@ -7,45 +7,44 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cnncli.config.schema import Train
-from cnncli.nn.backbones import Backbone
+from cnncli.nn.network import Network
 from cnncli.training.muon import Muon
+from cnncli.training.plan import RunPlan
 
-_FIRST_BLOCK_SHARE = 0.1
-
-
-def rate_shares(model: nn.Sequential, finetune: str | None) -> dict[Tensor, float]:
-    """Each weight's share of the learning rate. A backbone's falls towards its input, and is 0 where frozen."""
-    shares: dict[Tensor, float] = dict.fromkeys(model.parameters(), 1.0)
-    if isinstance(backbone := model[1], Backbone):
-        blocks = backbone.blocks()
-        trained = {"frozen": 0, "full": len(blocks)}.get(str(finetune), max(1, round(len(blocks) / 4)))
-        for depth, block in enumerate(reversed(blocks)):
-            share = _FIRST_BLOCK_SHARE ** (depth / max(1, len(blocks) - 1)) if depth < trained else 0.0
-            shares |= dict.fromkeys(block, share)
-    return shares
+_FIRST_BLOCK_MULTIPLIER = 0.1
 
 
-def make_optimizers(model: nn.Sequential, settings: Train) -> list[Optimizer]:
-    """Freezes what does not train. Each group has a `share`, by which the schedule's rate is multiplied."""
-    for_muon = {id(weight) for weight in model[:-1].parameters() if weight.ndim > 1 and weight.shape[0] > 1}
+def lr_multipliers(network: Network, finetune: str) -> dict[Tensor, float]:
+    """For each weight. A backbone's multipliers fall towards its input, and are 0 where it is frozen."""
+    multipliers: dict[Tensor, float] = dict.fromkeys(network.parameters(), 1.0)
+    blocks = network.backbone.blocks() if network.has_backbone else []
+    trained = {"frozen": 0, "full": len(blocks)}.get(finetune, max(1, round(len(blocks) / 4)))
+    for depth, block in enumerate(reversed(blocks)):
+        multiplier = _FIRST_BLOCK_MULTIPLIER ** (depth / max(1, len(blocks) - 1)) if depth < trained else 0.0
+        multipliers |= dict.fromkeys(block, multiplier)
+    return multipliers
+
+
+def make_optimizers(network: Network, plan: RunPlan) -> list[Optimizer]:
+    """Freezes what does not train. Each parameter group has an `lr_multiplier` for the schedule's learning rate."""
+    settings, momentum = plan.config.train, plan.momentum
+    for_muon = {id(weight) for weight in network.embedder.parameters() if weight.ndim > 1 and weight.shape[0] > 1}
     grouped = defaultdict(list)
-    for weight, share in rate_shares(model, settings.finetune).items():
-        weight.requires_grad_(share > 0)
-        if share:
+    for weight, multiplier in lr_multipliers(network, plan.finetune).items():
+        weight.requires_grad_(multiplier > 0)
+        if multiplier:
             is_muon = settings.optimizer == "muon" and id(weight) in for_muon
-            grouped[is_muon, share, settings.weight_decay if weight.ndim > 1 else 0.0].append(weight)
+            grouped[is_muon, multiplier, plan.weight_decay if weight.ndim > 1 else 0.0].append(weight)
     groups: dict[bool, list[dict[str, Any]]] = defaultdict(list)
-    for (is_muon, share, decay), weights in grouped.items():
-        groups[is_muon].append({"params": weights, "share": share, "weight_decay": decay})
-    momentum = settings.momentum or 0.0
+    for (is_muon, multiplier, decay), weights in grouped.items():
+        groups[is_muon].append({"params": weights, "lr_multiplier": multiplier, "weight_decay": decay})
     if settings.optimizer == "sgd":
         # Not fused: under fp16, a skipped first step would leave its momentum uninitialised.
         return [torch.optim.SGD(groups[False], momentum=momentum, nesterov=momentum > 0, foreach=True)]
     adam = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
     optimizers: list[Optimizer] = [adam(groups[False], betas=(momentum, 0.999), fused=True)]
     if groups[True]:
-        dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
+        dtype = torch.bfloat16 if plan.precision == "bf16" else torch.float32
         optimizers.append(Muon(groups[True], momentum, dtype, settings.fixed_norm))
     return optimizers
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from measure import describe_machine, scratch, show
 
 import cnncli
-from cnncli.api.choosing import PRESETS
 from cnncli.config.data import Data
 from cnncli.data.sources import scan
+from cnncli.training.auto import PRESETS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="+", help="folders or tables; add :N to take N images (by default 500)")

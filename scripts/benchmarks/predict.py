@@ -9,7 +9,7 @@ from statistics import median
 import torch
 from measure import CNN, HERE, describe_machine, large_photo, scratch, show, timed
 
-from cnncli.nn.store import load_model
+import cnncli
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("photos", type=Path, help="a folder of 2,000 JPEGs")
@@ -27,7 +27,8 @@ with scratch() as work:
 
     show("Model", "Job", "Plain PyTorch", "cnn", "Ratio", "cnn, int8", "Ratio")
     for run in arguments.runs:
-        model, card = load_model(run / "model.safetensors")
+        loaded = cnncli.load(run)
+        model, card = loaded.network.sequential(), loaded.card
         with warnings.catch_warnings(action="ignore"):
             torch.jit.trace(model, torch.rand(2, 3, *card.preprocessing.shape[:2])).save(work / "model.pt")
         int8 = timed(*CNN, "export", "--model", run, "--int8", "--max-drop", 100, "--out", work / "int8.onnx")

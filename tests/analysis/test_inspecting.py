@@ -13,10 +13,11 @@ from helpers import cnn, cnn_json, config, folders, picture, save
 from PIL import Image
 
 import cnncli
-from cnncli.nn.store import load_model
+from cnncli.data.manifest import Sample
 from cnncli.reports import pages
 from cnncli.runtime.card import Card
 from cnncli.runtime.pixels import Preprocessing, load
+from cnncli.runtime.task import SingleLabel
 from cnncli.scoring.evaluation import Evaluation
 
 
@@ -45,7 +46,10 @@ def test_names_stay_text_in_the_report_however_many(count):
     classes, labels = [f"<script>$^_{number}$" for number in range(count)], np.arange(2 * count) % count
     said = (labels + (np.arange(2 * count) < 2)) % count
     paths = [str(save(picture(0, 0), "a&b.png"))] * len(labels)
-    evaluation = Evaluation("test", classes, paths, labels, np.eye(count)[said], said, np.zeros(len(labels), bool))
+    samples = [Sample(path, (classes[label],)) for path, label in zip(paths, labels, strict=True)]
+    evaluation = Evaluation(
+        "test", SingleLabel(classes), samples, {"probabilities": np.eye(count)[said]}, np.zeros(len(labels), bool)
+    )
     page = pages.report(
         "<script>", evaluation, Card(classes, False, ["flatten"], Preprocessing(8, 8)), [], [], "<script>"
     )
@@ -77,7 +81,7 @@ def test_grad_cam_lands_on_the_deciding_corner_and_matches_captum(ending, resize
     assert (found.label, found.heat.shape) == ("patch", (250, 500))
     assert row / 250 < 0.3
     assert column / 500 > 0.75
-    model, card = load_model(run.model_file)
+    model, card = cnncli.load(run).network, cnncli.load(run).card
     image = torch.tensor(load(path, card.preprocessing).pixels).permute(2, 0, 1)[None] / 255
     expected = LayerGradCam(model, model.conv2_activation).attribute(image, 0, relu_attributions=True)[0, 0].detach()
     np.testing.assert_allclose(found.grid.values, expected / expected.max(), atol=1e-5)
@@ -118,8 +122,7 @@ def test_check_finds_each_kind_changes_nothing_and_feeds_exclude():
     assert ([finding.kind for finding in cleaned.findings], cleaned.images) == (["imbalance"], 30)
 
 
-def test_check_finds_a_wrong_label(backbone_weights, monkeypatch):
-    monkeypatch.setattr("cnncli.analysis.suspects._PATIENCE", 0)  # which picks the smallest backbone
+def test_check_finds_a_wrong_label(backbone_weights):
     folders("d", count=30)
     save(picture(0, 77), "d/dog/really a cat.png")
     (finding,) = cnncli.check("d").findings

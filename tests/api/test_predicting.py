@@ -9,11 +9,13 @@ import shutil
 import subprocess
 import sys
 import time
-from itertools import count, islice
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import CNN, cnn, cnn_json, config, folders, picture, probabilities, process, save
 from PIL import Image
 from safetensors import safe_open
@@ -21,9 +23,8 @@ from safetensors.numpy import load_file, save_file
 
 import cnncli
 from cnncli import UnreadableImage, UserError
-from cnncli.nn import export as exporting
 from cnncli.runtime.engine import OnnxEngine
-from cnncli.runtime.parallel import THREADS
+from cnncli.runtime.pixels import Preprocessing
 
 # Runs a module with every installed package hidden but the named ones.
 ONLY = """
@@ -108,17 +109,17 @@ def test_output_forms_keep_order_and_go_on_past_unreadable_files(run):
     assert "Did you mean 'cat'" in cnn("predict", "in", "--threshold", "cats=0.5", status=2).stderr
 
 
-def test_streaming_reads_only_a_little_ahead(run):
-    taken = count()
-    endless = (np.zeros((4, 4), np.uint8) for _ in taken)
-    assert len(list(islice(cnncli.load(run).stream(endless, batch_size=2), 10))) == 10
-    assert next(taken) < 500
-
-
-def test_streaming_at_the_default_batch_size_reads_two_batches_ahead_for_each_thread(run):
+@pytest.mark.parametrize("threads", [1, 2, 16])
+@pytest.mark.parametrize(("side", "most"), [(12, 320), (1024, 21)])
+def test_streaming_reads_ahead_at_most_320_images_or_64_mb(run, monkeypatch, threads, side, most):
+    for module in ("predictor", "engine"):
+        monkeypatch.setattr(f"cnncli.runtime.{module}.THREADS", threads)
     predictor, taken = cnncli.load(run), count()
+    predictor.card = replace(predictor.card, preprocessing=Preprocessing(side, side))
+    plain = predictor.outputs
+    predictor.outputs = lambda pixels, tta: plain(pixels[:, :12, :12], tta)
     next(predictor.stream(np.zeros((4, 4), np.uint8) for _ in taken))
-    assert next(taken) <= (2 * THREADS + 1) * (predictor.engine.batch_size + 8)  # files are decoded in eights
+    assert next(taken) <= most
 
 
 def test_answers_keep_their_order_when_an_early_batch_is_slow(run, monkeypatch):
@@ -210,15 +211,14 @@ def test_a_stale_onnx_file_is_never_used(run):
 
 
 def test_an_export_that_differs_is_dropped_and_the_run_still_finishes(pets, monkeypatch, quick):
-    trace = exporting._trace
+    trace = torch.onnx.export
 
-    def unfaithful(network, *rest):
-        network.network.output.bias.data[0] += 1
-        content = trace(network, *rest)
-        network.network.output.bias.data[0] -= 1
-        return content
+    def unfaithful(graph, *arguments, **options):
+        graph.network.output.bias.data[0] += 1
+        trace(graph, *arguments, **options)
+        graph.network.output.bias.data[0] -= 1
 
-    monkeypatch.setattr(exporting, "_trace", unfaithful)
+    monkeypatch.setattr(torch.onnx, "export", unfaithful)
     run = cnncli.train(config(pets))
     assert not run.onnx_file.exists()
     assert cnncli.load(run).predict(picture(2, 0))[0].label == "fox"
@@ -293,3 +293,15 @@ def test_a_leak_between_the_users_own_splits_is_reported(quick):
     run = cnncli.train(config("d"))
     assert (run.result["test"]["images"], run.result["test"]["including_seen"]["images"]) == (6, 8)
     assert "2 images identical to a training image" in " ".join(run.result["summary"])
+
+
+def test_a_command_scans_its_data_and_opens_its_model_once(run, pets, monkeypatch, quick):
+    import onnxruntime
+
+    opened, session, scandir = [], onnxruntime.InferenceSession, os.scandir
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **k: opened.append("model") or session(*a, **k))
+    monkeypatch.setattr(os, "scandir", lambda path: opened.append(os.fspath(path)) or scandir(path))
+    cnn("evaluate", pets, "--model", run, "--threshold", "cat=0.4", "--robustness", "--report", "--out", "e.html")
+    assert opened.count("model") == opened.count(str(pets / "train/cat")) == 1
+    cnn("train", pets, "--set", "train.epochs=1")
+    assert opened.count(str(pets / "train/cat")) == 2

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import cnn, cnn_json, config, folders, picture, save, written
+from helpers import cnn, cnn_json, config, folders, picture, save, tree, written
 
 import cnncli
 from cnncli import UserError
@@ -28,10 +28,6 @@ def desk(run, pets):
     shutil.copy(run.onnx_file, "alone")
     shutil.copy(run.model_file, "weights.safetensors")
     Path("labels.csv").write_text("file,label\ndog.png,dog\n")
-
-
-def contents():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.name[0] != "."}
 
 
 @pytest.mark.parametrize(
@@ -85,9 +81,9 @@ def contents():
     ],
 )
 def test_a_wrong_call_names_its_cause_and_changes_no_file(desk, command, words):
-    before = contents()
+    before = tree()
     assert words in cnn(*shlex.split(command), status=2).stderr
-    assert before.items() <= contents().items()
+    assert tree() == before
 
 
 def test_the_api_refuses_what_the_options_ranges_refuse(run, pets):

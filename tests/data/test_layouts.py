@@ -57,7 +57,7 @@ def test_odd_names_stay_text_and_match_across_systems():
     folders("d/val", [unicodedata.normalize("NFD", names[-1])], 1, first=9)
     dataset = prepared("d")
     assert set(dataset.classes) == set(names)
-    assert dataset.classes[dataset.labels[dataset.rows["val"][0]]] == names[-1]
+    assert dataset.classes[dataset.targets[dataset.rows["val"][0]]] == names[-1]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="symlinks need privileges")
@@ -143,7 +143,7 @@ def test_a_validation_folder_may_lack_a_class_but_not_add_one():
     folders("d/train", count=3)
     save(picture(1, 9), "d/val/dog/0.png")
     dataset = prepared("d")
-    assert dataset.labels[dataset.rows["val"]].tolist() == [1]
+    assert dataset.targets[dataset.rows["val"]].tolist() == [1]
     os.rename("d/val/dog", "d/val/wolf")
     with pytest.raises(UserError, match="'wolf'"):
         prepared("d")

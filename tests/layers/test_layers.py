@@ -11,15 +11,21 @@ import cnncli
 from cnncli import UserError
 from cnncli.config.loading import load_config
 from cnncli.nn.attribution import textbook_order
-from cnncli.nn.builder import assemble, plan
 from cnncli.nn.export import export
-from cnncli.nn.objective import Objective
+from cnncli.nn.losses import loss_for
+from cnncli.nn.network import Network, plan_layers
 from cnncli.runtime.card import Card
 from cnncli.runtime.pixels import Preprocessing
+from cnncli.runtime.task import SingleLabel
 
 
 def stack(*layers, size=10, color="gray"):
     return {"data": {"size": size, "color": color}, "model": list(layers)}
+
+
+def network(settings):
+    config = load_config(settings)
+    return Network(plan_layers(config.model, config.input_shape, SingleLabel(list("abc")))).eval()
 
 
 def test_textbook_figures():
@@ -68,11 +74,11 @@ def test_a_resnet_block_has_its_last_activation_after_the_sum():
 
 def test_one_logistic_unit_has_binary_cross_entropy():
     model, labels = cnncli.build(stack("flatten", {"output": "sigmoid"}), 2), np.array([0, 1, 1])
-    logits, objective = model(torch.rand(3, 1, 10, 10)), Objective(2, False)
+    logits, loss = model(torch.rand(3, 1, 10, 10)), loss_for(SingleLabel(["no", "yes"]))
     assert logits.shape == (3, 1)
     expected = functional.binary_cross_entropy_with_logits(logits[:, 0], torch.tensor(labels).float())
-    torch.testing.assert_close(objective.loss(logits, objective.targets(labels)), expected)
-    torch.testing.assert_close(objective.probabilities(logits)[:, 1], logits[:, 0].sigmoid())
+    torch.testing.assert_close(loss(logits, loss.soft_targets(labels)), expected)
+    torch.testing.assert_close(loss.probabilities(logits)[:, 1], logits[:, 0].sigmoid())
 
 
 @pytest.mark.parametrize("ending", [[{"dense": 3}], [{"dense": 3}, {"activation": "sigmoid"}], [{"dense": 1}]])
@@ -122,17 +128,17 @@ def test_any_valid_stack_has_the_shapes_and_costs_inferred(body, ending, height,
         config = load_config(stack(*body, *ending, size=[height, width], color=color))
     except UserError:
         assume(False)
-    steps = plan(config.model, config.input_shape, 3, False)
-    model, values = assemble(steps).eval(), torch.rand(1, *config.input_shape)
+    model = network(config)
+    plans, values = model.layers, torch.rand(1, *config.input_shape)
     with FlopCounterMode(display=False) as counter:
         logits = model(values)
-    assert counter.get_total_flops() == 2 * sum(step.multiply_adds for step in steps)
-    assert sum(p.numel() for p in model.parameters()) == sum(step.parameters for step in steps)
-    values, shapes = model[0](values), {}
-    for step, _, module in textbook_order(model, steps):
+    assert counter.get_total_flops() == 2 * sum(plan.multiply_adds for plan in plans)
+    assert sum(p.numel() for p in model.parameters()) == sum(plan.parameters for plan in plans)
+    values, shapes = model.normalize(values), {}
+    for plan, _, module in textbook_order(model):
         values = module(values)
-        shapes[step.name] = values.shape[1:]
-    assert all(step.out_shape == shapes.get(step.name, step.in_shape) for step in steps)
+        shapes[plan.name] = values.shape[1:]
+    assert all(plan.out_shape == shapes.get(plan.name, plan.in_shape) for plan in plans)
     torch.testing.assert_close(values, logits)
 
 
@@ -149,6 +155,6 @@ def test_every_layer_type_exports():
     middle = [*pads, *pools, block, {"repeat": {"times": 2, "layers": ["batchnorm", {"activation": "sigmoid"}]}}]
     pixels = np.random.default_rng(0).integers(0, 256, (3, 12, 15, 3), np.uint8)
     for ending in ("flatten", *({"global_pool": kind} for kind in ("max", "avg", "sum"))):
-        model = cnncli.build(stack(*middle, ending, {"dense": 7}, "dropout", size=[12, 15], color="rgb"), 3)
+        model = network(stack(*middle, ending, {"dense": 7}, "dropout", size=[12, 15], color="rgb"))
         card = Card(list("abc"), False, [], Preprocessing(12, 15), temperature=0.5)
         assert export(model, card, pixels, {})[1] < 1e-5

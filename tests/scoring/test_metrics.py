@@ -6,10 +6,8 @@ import torch
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from cnncli.nn.objective import Objective
-from cnncli.runtime.card import Card
-from cnncli.runtime.decision import Decider
-from cnncli.runtime.pixels import Preprocessing
+from cnncli.nn.losses import loss_for
+from cnncli.runtime.task import MultiLabel, SingleLabel
 from cnncli.scoring.metrics import by_threshold, score
 from cnncli.scoring.verdict import judge
 
@@ -20,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
 def test_single_label_figures_match_scikit_learn(seed):
     rng = np.random.default_rng(seed)
     probabilities, labels = rng.dirichlet([1, 1, 1, 1, 0.001], 60), rng.integers(0, 3, 60)
-    found, said = score(probabilities, labels, list("abcde")), probabilities.argmax(1)
+    found, said = score(probabilities, labels, SingleLabel(list("abcde"))), probabilities.argmax(1)
     assert found.accuracy == pytest.approx(metrics.accuracy_score(labels, said))
     assert found.balanced_accuracy == pytest.approx(metrics.balanced_accuracy_score(labels, said))
     assert found.macro_f1 == pytest.approx(metrics.f1_score(labels, said, average="macro"))
@@ -39,7 +37,7 @@ def test_single_label_figures_match_scikit_learn(seed):
 def test_multi_label_figures_match_scikit_learn_and_skip_labels_without_positives():
     rng = np.random.default_rng(0)
     probabilities, labels = rng.random((50, 4)).round(1), rng.random((50, 4)) < [0.3, 0.5, 0.1, 0]
-    found = score(probabilities, labels, list("abcd"))
+    found = score(probabilities, labels, MultiLabel(list("abcd")))
     assert found.map == pytest.approx(metrics.average_precision_score(labels[:, :3], probabilities[:, :3]))
     assert found.accuracy == pytest.approx(metrics.accuracy_score(labels, probabilities >= 0.5))
     assert found.macro_f1 == pytest.approx(metrics.f1_score(labels, probabilities >= 0.5, average="macro"))
@@ -58,12 +56,12 @@ def test_thresholds_include_one_that_catches_95_percent():
 
 def test_temperature_undoes_overconfidence_and_is_bounded():
     torch.manual_seed(0)
-    true_logits, objective = 2 * torch.randn(4000, 3), Objective(3, False)
+    true_logits, objective = 2 * torch.randn(4000, 3), loss_for(SingleLabel(list("abc")))
     labels = torch.multinomial(true_logits.softmax(1), 1)[:, 0].numpy()
     temperature = objective.fit_temperature(3 * true_logits, labels)
     assert temperature == pytest.approx(3, rel=0.1)
     errors = [
-        score(objective.probabilities(3 * true_logits, t).numpy(), labels, list("abc")).calibration_error
+        score(objective.probabilities(3 * true_logits, t).numpy(), labels, objective.task).calibration_error
         for t in (1, temperature)
     ]
     assert errors[0] > 0.1 > 0.03 > errors[1]
@@ -84,8 +82,8 @@ def test_temperature_undoes_overconfidence_and_is_bounded():
     ],
 )
 def test_decisions(rule, label):
-    decider = Decider(Card(list("abc"), False, [], Preprocessing(1, 1)), **rule)
-    assert decider.answer(None, np.array([0.6, 0.3, 0.1])).label == label
+    task = SingleLabel(list("abc"))
+    assert task.answer(None, np.array([0.6, 0.3, 0.1]), task.rules(**rule)).label == label
 
 
 @pytest.mark.parametrize(
@@ -100,6 +98,6 @@ def test_decisions(rule, label):
 def test_verdicts(losses, train, val, finding, key):
     history = [{"val_loss": loss, "train_loss": 0.3, "train_accuracy": train, "val_accuracy": val} for loss in losses]
     labels = np.arange(100) % 2
-    (verdict,) = judge(history, score(np.eye(2)[labels], labels, ["a", "b"]), has_backbone=False)
+    (verdict,) = judge(history, score(np.eye(2)[labels], labels, SingleLabel(["a", "b"])), has_backbone=False)
     assert finding in verdict.finding
     assert key in verdict.advice

@@ -26,6 +26,7 @@ from helpers import (
     scalars,
     written,
 )
+from safetensors.numpy import load_file
 
 import cnncli
 from cnncli import UserError
@@ -37,13 +38,12 @@ LAYERS = [{"conv": {"filters": 4, "batchnorm": True}}, {"conv": 4}, "flatten", {
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "muon"])
-def test_a_run_that_was_interrupted_and_crashed_ends_bit_for_bit_the_same(pets, optimizer, monkeypatch):
+def test_a_run_that_was_interrupted_and_crashed_ends_bit_for_bit_the_same(pets, optimizer):
     values = config(pets, LAYERS, {"rotate": 20, "flip": "both", "cutmix": 1}, optimizer=optimizer, ema=0.9)
     unbroken = cnncli.train(values)
-    at_step(monkeypatch, 4, lambda _: signal.raise_signal(signal.SIGINT))
-    assert "cnn train --resume broken" in cnn("train", written(values), "--out", "broken", status=130).stderr
-    at_step(monkeypatch, 27, crash)
-    with pytest.raises(Crash):
+    with at_step(4, lambda _: signal.raise_signal(signal.SIGINT)):
+        assert "cnn train --resume broken" in cnn("train", written(values), "--out", "broken", status=130).stderr
+    with at_step(27 - 4, crash), pytest.raises(Crash):
         cnncli.train(resume="broken")
     assert "after step 22" in cnn("train", "config.yaml", "--resume", "broken").stderr
     assert same_weights(unbroken, "broken")
@@ -52,9 +52,8 @@ def test_a_run_that_was_interrupted_and_crashed_ends_bit_for_bit_the_same(pets, 
 
 
 def test_long_epochs_save_on_a_timer(pets, monkeypatch):
-    monkeypatch.setattr("cnncli.training.journal.SAVE_EVERY_SECONDS", -1)
-    at_step(monkeypatch, 5, crash)
-    with pytest.raises(Crash):
+    monkeypatch.setattr("cnncli.training.trainer.SAVE_EVERY_SECONDS", -1)
+    with at_step(5, crash), pytest.raises(Crash):
         cnncli.train(config(pets), out="run")
     assert "after step 4" in cnn("train", "--resume", "run").stderr
 
@@ -114,8 +113,8 @@ def test_a_full_disk_stops_clearly_with_the_last_model_intact(pets, monkeypatch)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     fsync = os.fsync
-    at_step(monkeypatch, 15, lambda _: monkeypatch.setattr(os, "fsync", full))
-    message = cnn("train", written(config(pets)), "--out", "run", status=1).stderr
+    with at_step(15, lambda _: monkeypatch.setattr(os, "fsync", full)):
+        message = cnn("train", written(config(pets)), "--out", "run", status=1).stderr
     assert "disk is full" in message
     assert "--resume run" in message
     monkeypatch.setattr(os, "fsync", fsync)
@@ -125,8 +124,21 @@ def test_a_full_disk_stops_clearly_with_the_last_model_intact(pets, monkeypatch)
 
 
 @pytest.mark.parametrize("step", [15, 22])
-def test_a_non_finite_loss_stops_clearly_with_the_last_model_intact(pets, monkeypatch, step):
-    at_step(monkeypatch, step, lambda learner: learner.model.conv1.weight.data.fill_(float("nan")))
-    assert "not finite" in cnn("train", written(config(pets)), "--out", "run", status=1).stderr
+def test_a_non_finite_loss_stops_clearly_with_the_last_model_intact(pets, step):
+    with at_step(step, lambda optimizer: optimizer.param_groups[0]["params"][0].data.fill_(float("nan"))):
+        assert "not finite" in cnn("train", written(config(pets)), "--out", "run", status=1).stderr
     assert cnncli.load("run").predict(picture(1, 0))[0].label == "dog"
     assert len(Run(Path("run")).history) == 1
+
+
+def test_a_resumed_fp16_run_takes_up_its_loss_scale(pets):
+    def scaler(run):
+        return {name: float(value) for name, value in load_file(run.checkpoint_file).items() if "scaler." in name}
+
+    values = config(pets, ["flatten"], precision="fp16", epochs=1, batch_size=2)
+    unbroken = cnncli.train(values)
+    with at_step(15, lambda _: signal.raise_signal(signal.SIGINT)), pytest.raises(cnncli.Interrupted):
+        cnncli.train(values, out="broken")
+    assert scaler(Run(Path("broken")))["scaler.scale"] < 2**16  # it has overflowed, so a new scaler would differ
+    assert scaler(cnncli.train(resume="broken")) == scaler(unbroken)
+    assert same_weights(unbroken, "broken")

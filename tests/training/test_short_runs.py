@@ -12,8 +12,8 @@ from cnncli import UserError
 from cnncli.config.loading import load_config
 from cnncli.layers.modules import Whitening
 from cnncli.nn import device
-from cnncli.training import batches as feed
-from cnncli.training.learner import Learner
+from cnncli.nn.network import Network
+from cnncli.training import batches
 from cnncli.training.schedule import Clock
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -88,18 +88,21 @@ def test_the_clock_counts_the_steps_that_wait_for_a_gpu_but_not_one_long_pause()
 
 
 @pytest.mark.parametrize(("flip", "views"), [("horizontal", 2), ("vertical", 2), ("both", 4)])
-def test_each_image_shows_every_flip_before_any_comes_again(flip, views, monkeypatch):
-    seen, step = [], Learner.step
-    monkeypatch.setattr(
-        Learner, "step", lambda self, batch, *rest: seen.extend(batch.inputs) or step(self, batch, *rest)
-    )
-    cnncli.train(config(folders("d"), augment={"flip": flip}, data={"val": 0}, epochs=views))
+def test_each_image_shows_every_flip_before_any_comes_again(flip, views):
+    seen = []
+
+    def note(module, inputs):
+        if isinstance(module, Network) and module.training:
+            seen.extend(inputs[0])
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        cnncli.train(config(folders("d"), augment={"flip": flip}, data={"val": 0}, epochs=views))
     assert len({image.numpy().tobytes() for image in seen}) == len(seen) == 24 * views
 
 
 def test_images_kept_on_the_device_train_as_those_read_from_disk(pets, run, monkeypatch):
-    monkeypatch.setattr(feed, "_OWN_MEMORY", ("cpu",))
-    monkeypatch.setattr(feed, "map_ahead", None)  # so that reading from disk would fail
+    monkeypatch.setattr(batches, "DEVICES_WITH_OWN_MEMORY", ("cpu",))
+    monkeypatch.setattr(batches, "map_ahead", None)  # so that reading from disk would fail
     assert same_weights(run, cnncli.train(run.config_file))
 
 

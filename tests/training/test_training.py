@@ -1,20 +1,33 @@
 import csv
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, cnn, cnn_json, config, folders, last_weights, picture, same_weights, save, scalars, written
+from helpers import (
+    ROOT,
+    after_each_update,
+    cnn,
+    cnn_json,
+    config,
+    folders,
+    last_weights,
+    learning_rates,
+    picture,
+    same_weights,
+    save,
+    scalars,
+    written,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.optim import lr_scheduler
 
 import cnncli
 from cnncli import UserError
-from cnncli.config.schema import Train
 from cnncli.nn import device
-from cnncli.training.learner import Learner
 from cnncli.training.muon import Muon
-from cnncli.training.schedule import Clock, Position, learning_rate
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -64,11 +77,9 @@ def test_the_test_split_chooses_nothing(pets):
 
 
 def test_the_loop_equals_a_plain_pytorch_loop():
-    from cnncli.nn.store import load_model
-
     settings = {"optimizer": "sgd", "schedule": "constant", "warmup": 0, "weight_decay": 0, "batch_size": 99}
     values = config(folders("d"), data={"val": 0, "size": 16}, clip=0.5, label_smoothing=0.1, **settings)
-    trained, _ = load_model(cnncli.train(values).model_file)
+    trained = cnncli.load(cnncli.train(values)).network
     torch.manual_seed(0)
     model = cnncli.build(values)
     images = (
@@ -152,21 +163,30 @@ def test_accumulation_and_running_out_of_memory_keep_the_step(pets, monkeypatch)
         cnncli.train(values)
 
 
-def test_the_rate_warms_up_and_decays_to_nothing():
-    position, settings = Position([]), Train(lr=1.0)
-    rates = [learning_rate(settings, position.advance(left)) for left in range(100, 0, -1)]
-    np.testing.assert_allclose(rates, np.interp(np.arange(100) + 0.5, [0, 10, 100], [0, 1, 0]), atol=1e-9)
+@pytest.mark.parametrize("schedule", ["linear", "cosine", "constant"])
+def test_the_rate_warms_up_and_decays_as_torchs_schedulers_do(schedule):
+    rates = learning_rates(config(folders("d", count=10), data={"val": 0}, batch_size=2, epochs=10, schedule=schedule))
+    # Ours are taken at the middle of each step, so torch's run over twice as many and every other one counts.
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
+    decays = {
+        "linear": lambda: lr_scheduler.LinearLR(optimizer, 1, 0, 180),
+        "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, 180),
+        "constant": lambda: lr_scheduler.ConstantLR(optimizer, 1),
+    }
+    phases = [lr_scheduler.LinearLR(optimizer, 1e-12, 1, 20), decays[schedule]()]
+    reference, expected = lr_scheduler.SequentialLR(optimizer, phases, [20]), []
+    for _ in range(200):
+        expected += reference.get_last_lr()
+        optimizer.step(), reference.step()
+    np.testing.assert_allclose(rates, expected[1::2], rtol=1e-3)
 
 
 def test_a_time_budget_shortens_the_schedule_which_still_ends(pets, monkeypatch):
-    rates, step = [], Learner.step
-    monkeypatch.setattr(
-        Learner, "step", lambda self, batch, rate, at: rates.append(rate) or step(self, batch, rate, at)
-    )
+    rates = []
     # A clock on which every step takes a second, so that the machine's speed plays no part.
-    monkeypatch.setattr("cnncli.training.loop.time", type("Time", (), {"monotonic": lambda: float(len(rates))}))
-    monkeypatch.setattr(Clock, "spent", property(lambda _: float(len(rates))))
-    cnncli.train(config(pets, epochs=None), time="1m")
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(rates)))
+    with after_each_update(lambda optimizer, _: rates.append(optimizer.param_groups[0]["lr"])):
+        cnncli.train(config(pets, epochs=None), time="1m")
     assert 45 <= len(rates) <= 60
     assert rates[-1] < max(rates) / 20
 
@@ -181,15 +201,17 @@ def test_early_stopping_keeps_the_best_epoch():
 
 
 def test_the_rare_class_counts_in_the_best_epoch(monkeypatch):
-    def scripted(self, batches):
-        """Epoch 1 ignores the rare class and has the better accuracy; epoch 2 finds it, at a price."""
+    def scripted(self, inputs):
+        """On validation, epoch 1 ignores the rare class and has the better accuracy; epoch 2 finds it, at a price."""
+        if self.training or len(inputs) != 20:
+            return forward(self, inputs)
         said = np.zeros(20, int)
-        said[-3:] = len(calls)
+        said[-3:] = min(1, len(calls))
         calls.append(1)
         return torch.eye(2)[said]
 
-    calls = []
-    monkeypatch.setattr(Learner, "logits", scripted)
+    calls, forward = [], torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", scripted)
     run = cnncli.train(config(folders("d", count=(190, 10)), epochs=2, batch_size=64))
     assert ([line["val_accuracy"] for line in run.history], run.result["best_epoch"]) == ([0.95, 0.9], 2)
 

@@ -27,15 +27,17 @@ from sklearn.linear_model import LogisticRegression
 
 import cnncli
 from cnncli import UserError
-from cnncli.api import choosing
 from cnncli.config.loading import load_config
+from cnncli.config.schema import Settings
 from cnncli.nn import backbones, features
-from cnncli.nn.builder import assemble, plan
 from cnncli.nn.export import export
-from cnncli.nn.folding import FoldedNorms
-from cnncli.nn.objective import Objective
+from cnncli.nn.fusing import FusedBatchNorms
+from cnncli.nn.losses import loss_for
+from cnncli.nn.network import Network, plan_layers
 from cnncli.runtime.card import Card
 from cnncli.runtime.pixels import Preprocessing
+from cnncli.runtime.task import SingleLabel
+from cnncli.training import auto
 from cnncli.training.head import Examples, fit_linear
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -48,6 +50,19 @@ def transfer(pets, backbone_weights):
         return {"data": data, "augment": augment, "model": [{"pretrained": BACKBONE}, *layers], "train": train}
 
     return values
+
+
+@pytest.fixture
+def featured(monkeypatch):
+    """How many images went through a frozen backbone, for each time that some were asked for."""
+    counts = []
+
+    class Counting(features.Progress):
+        def __exit__(self, *_):
+            counts.append(self.done)
+
+    monkeypatch.setattr(features, "Progress", Counting)
+    return counts
 
 
 def changed_blocks(run, original):
@@ -83,11 +98,12 @@ def test_the_backbone_gets_the_preprocessing_of_its_weights(transfer):
     torch.testing.assert_close(model[:2](images[:, :1]), model[:2](images[:, :1].expand(-1, 3, -1, -1)))
 
 
-def test_features_are_computed_once(transfer, monkeypatch):
+def test_features_are_computed_once(transfer, featured):
     first = cnncli.train(transfer(finetune="frozen"))
-    monkeypatch.setattr(features.Extractor, "_runner", None)
+    featured.clear()
     assert same_weights(first, cnncli.train(transfer(finetune="frozen")))
     assert len(cnncli.train(transfer({"dense": 8}, finetune="frozen", epochs=2)).history) == 3
+    assert not any(featured)
 
 
 def test_frozen_partial_and_full_train_what_they_say(transfer, backbone_weights, monkeypatch):
@@ -110,7 +126,7 @@ def test_fine_tuning_on_cached_activations_equals_running_the_whole_backbone(tra
     cuts, find_cut, values = [], stage.find_cut, transfer(epochs=1, optimizer="sgd")
     monkeypatch.setattr(stage, "find_cut", lambda *arguments: cuts.append(find_cut(*arguments)) or cuts[-1])
     cached = last_weights(cnncli.train(values))
-    assert cuts[0][0].startswith("backbone.net.blocks.")
+    assert cuts[0].module.startswith("backbone.net.blocks.")
     monkeypatch.setattr(stage, "find_cut", lambda *_: None)
     for name, weight in last_weights(cnncli.train(values)).items():
         np.testing.assert_allclose(cached[name], weight, atol=1e-3)
@@ -124,13 +140,13 @@ def test_fine_tuning_that_does_harm_is_not_kept(transfer):
     assert cnncli.evaluate(model=run, split="val").scores.accuracy == run.history[0]["val_accuracy"]
 
 
-def test_fine_tuning_resumes_bit_for_bit(transfer, monkeypatch):
+def test_fine_tuning_resumes_bit_for_bit(transfer, featured):
     unbroken = cnncli.train(transfer(epochs=2))
-    at_step(monkeypatch, 5, crash)
-    with pytest.raises(Crash):
+    with at_step(5, crash), pytest.raises(Crash):
         cnncli.train(transfer(epochs=2), out="broken")
-    monkeypatch.setattr(features.Extractor, "_runner", None)  # the cached activations still hold
+    featured.clear()
     assert same_weights(unbroken, cnncli.train(resume="broken"))
+    assert not any(featured)  # the cached activations still hold
 
 
 def test_a_tuned_backbone_gives_no_out_of_fold_score_to_the_runs_grown_from_it(transfer, pets):
@@ -145,18 +161,18 @@ def test_the_head_is_scikit_learns_logistic_regression():
     labels = rng.integers(0, 3, 300)
     values = rng.normal(size=(300, 8)) + np.eye(3, 8)[labels]
     values = (values - values.mean(0)) / (values - values.mean(0)).std()
-    layer, inputs = torch.nn.Linear(8, 3), torch.tensor(5 * values + 2).float()
-    fit_linear(layer, Objective(3, False), Examples(inputs, labels), None)
+    inputs = torch.tensor(5 * values + 2).float()
+    fit = fit_linear(Examples(inputs, labels), loss_for(SingleLabel(list("abc"))), 3, None)
     expected = LogisticRegression(C=0.1).fit(values, labels).predict_proba(values)
-    np.testing.assert_allclose(layer(inputs).softmax(1).detach(), expected, atol=0.01)
+    np.testing.assert_allclose((inputs @ fit.weight.T + fit.bias).softmax(1), expected, atol=0.01)
 
 
 def test_out_of_fold_scores_do_not_flatter_a_head_that_only_memorises():
     torch.manual_seed(0)
-    layer, examples = torch.nn.Linear(500, 2), Examples(torch.randn(200, 500), np.arange(200) // 100)
-    logits = fit_linear(layer, Objective(2, False), examples, np.arange(200) % 5)
-    assert (logits.argmax(1).numpy() == examples.labels).mean() < 0.62
-    assert (layer(examples.features).argmax(1).numpy() == examples.labels).mean() > 0.9
+    examples = Examples(torch.randn(200, 500), np.arange(200) // 100)
+    fit = fit_linear(examples, loss_for(SingleLabel(["a", "b"])), 2, np.arange(200) % 5)
+    assert (fit.held_out_logits.argmax(1).numpy() == examples.targets).mean() < 0.62
+    assert ((examples.features @ fit.weight.T + fit.bias).argmax(1).numpy() == examples.targets).mean() > 0.9
 
 
 def test_weights_from_a_file_and_no_network(transfer, backbone_weights, monkeypatch):
@@ -203,14 +219,12 @@ def test_a_misspelt_name_and_a_size_that_does_not_suit():
 
 
 def test_choices_follow_the_data_and_the_budget(monkeypatch):
-    monkeypatch.setattr(choosing, "_measured_gflops", lambda: 140)
-    monkeypatch.setattr(choosing, "CORES", 2)
+    monkeypatch.setattr(auto, "CORES", 2)
+    monkeypatch.setattr(auto, "measured_gflops", lambda: 140)
 
     def chosen(counts, side=500, grey=False, gpu=False, **train):
-        found = choosing.Survey(sum(counts), sum(counts), np.array(counts), False, side, side, grey, 1)
-        return load_config(
-            choosing.choose(found, load_config({"model": [{"pretrained": "any"}], "train": train}), gpu).values
-        )
+        found = auto.Survey(sum(counts), sum(counts), np.array(counts), False, side, side, grey, 1)
+        return load_config(auto.choose(found, Settings(train=train), "cuda" if gpu else "cpu").values)
 
     assert chosen([100, 100]).backbone.name == "dinov2"
     assert chosen([2000, 2000], time=45).backbone.name == "mobilenet"
@@ -223,6 +237,15 @@ def test_choices_follow_the_data_and_the_budget(monkeypatch):
     digits = chosen([180] * 10, side=8, grey=True)
     assert (digits.backbone, digits.data.size, digits.data.color) == (None, 8, "gray")
     assert [chosen(counts).train.balance for counts in ([190, 10], [100, 100])] == ["weights", "none"]
+
+
+@pytest.mark.parametrize("change", [{"model.0.pretrained": "mobilenet"}, {"model": [{"pretrained": "mobilenet"}]}])
+def test_naming_the_backbone_changes_nothing_else_in_the_choice(change):
+    folders("d", count=(40, 6), size=(64, 48))
+    chosen, named = (load_config(cnncli.init("d", f"{n}.yaml", overrides=keys)) for n, keys in enumerate(({}, change)))
+    assert (chosen.backbone.name, named.backbone.name) == ("dinov2", "mobilenet")
+    assert (named.data, named.train) == (chosen.data, chosen.train)
+    assert (named.data.val, named.train.balance, named.train.finetune) == (0.2, "weights", "frozen")
 
 
 def test_init_writes_a_commented_config_that_trains_and_suits_its_schema():
@@ -239,7 +262,7 @@ def test_init_writes_a_commented_config_that_trains_and_suits_its_schema():
 @pytest.mark.parametrize("name", backbones.EVERYDAY_NAMES)
 def test_every_named_backbone_exports(name):
     config = load_config({"data": {"size": 84}, "model": [{"pretrained": name}]})
-    model = assemble(plan(config.model, config.input_shape, 3, False))
+    model = Network(plan_layers(config.model, config.input_shape, SingleLabel(list("abc"))))
     pixels = np.random.default_rng(0).integers(0, 256, (2, 84, 84, 3), np.uint8)
     assert export(model, Card(list("abc"), False, [], Preprocessing(84, 84)), pixels, {})[1] < 1e-3
 
@@ -251,7 +274,7 @@ def test_folded_norms_give_the_same_outputs_and_gradients(name):
     for norm in (module for module in net.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
             tensor.data.uniform_(0.5, 1)
-    folded, results = FoldedNorms(net, images[:1]), []
+    folded, results = FusedBatchNorms(net, images[:1]), []
     for context in (nullcontext(), folded):
         with context:
             output = net(images)
@@ -274,7 +297,7 @@ def test_norms_are_not_folded_where_something_else_reads_the_maps_before_them():
 
     net, images = Forked(torch.nn.Conv2d(3, 4, 1, bias=False), torch.nn.BatchNorm2d(4)), torch.randn(1, 3, 8, 8)
     net[1].bias.data += 1
-    with FoldedNorms(net, images):
+    with FusedBatchNorms(net, images):
         found = net(images)
     torch.testing.assert_close(found, net(images))
 
@@ -287,16 +310,15 @@ def test_a_budget_too_short_for_every_image_fits_the_head_on_some_of_each_class(
     assert cnncli.Run(Path("runs/config")).result["test"]["accuracy"] > 0.9
 
 
-def test_only_new_images_go_through_the_backbone_and_the_head_is_as_without_the_cache(transfer, monkeypatch, tmp_path):
+def test_only_new_images_go_through_the_backbone_and_the_head_is_as_without_the_cache(
+    transfer, featured, monkeypatch, tmp_path
+):
     settings = transfer(data={"path": str(folders("photos", count=20, first=700))}, finetune="frozen")
     cnncli.train(settings)
     folders("photos", count=3, first=800)
-    counts, computed = [], features.Extractor._computed
-    monkeypatch.setattr(
-        features.Extractor, "_computed", lambda *given: counts.append(len(given[1])) or computed(*given)
-    )
+    featured.clear()
     grown = last_weights(cnncli.train(settings))
     monkeypatch.setenv("CNN_CACHE_DIR", str(tmp_path / "cold"))
     fresh = last_weights(cnncli.train(settings))
-    assert counts == [6, 46]
+    assert featured == [6, 46]
     np.testing.assert_allclose(grown["model.output.weight"], fresh["model.output.weight"], atol=1e-3)

@@ -1,5 +1,6 @@
 """Choosing a config that suits the data and the machine."""
 
+import re
 import time
 from dataclasses import dataclass
 from statistics import median
@@ -7,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnncli.config.schema import Config, Data, Train
-from cnncli.data.dataset import training_classes
+from cnncli.config import defaults
+from cnncli.config.schema import Data, Settings, Train
+from cnncli.data.dataset import training_task
 from cnncli.data.images import decode_all
-from cnncli.data.manifest import Manifest, class_counts, encode
+from cnncli.data.manifest import Manifest, encode
 from cnncli.layers.options import pair
 from cnncli.runtime.errors import UserError
 from cnncli.runtime.parallel import CORES
 from cnncli.runtime.pixels import Preprocessing
+from cnncli.support import machine
 from cnncli.support.text import counted, duration
 
 
@@ -61,12 +64,12 @@ class Survey:
 
 @dataclass(frozen=True)
 class Choice:
-    values: dict[str, Any]  # a config, less data.path
+    values: dict[str, Any]  # a config's sections, without data.path
     plan: str
 
 
 def survey(manifest: Manifest) -> Survey:
-    classes, samples = training_classes(manifest), manifest.samples
+    task, samples = training_task(manifest), manifest.labelled
     training = [sample for sample in samples if sample.split == "train"]
     paths = [samples[row].path for row in np.random.default_rng(0).permutation(len(samples))[:64]]
     started = time.perf_counter()
@@ -77,7 +80,7 @@ def survey(manifest: Manifest) -> Survey:
     return Survey(
         images=len(samples),
         training=len(training),
-        counts=class_counts(encode(training, classes, manifest.multi_label, "training"), len(classes)),
+        counts=task.counts(encode(training, task)),
         multi_label=manifest.multi_label,
         width=round(median(image.size[0] for image in looks)),
         height=round(median(image.size[1] for image in looks)),
@@ -86,10 +89,10 @@ def survey(manifest: Manifest) -> Survey:
     )
 
 
-def choose(found: Survey, given: Config, has_gpu: bool, scratch: bool = False) -> Choice:
-    """`given` holds what the user has set already."""
-    data, train = given.data, given.train
-    on_cpu = _measured_gflops()
+def choose(found: Survey, given: Settings, device: str, scratch: bool = False, backbone: str | None = None) -> Choice:
+    """`given` holds what the user has set already, and `backbone` is the one that they named."""
+    data, train, has_gpu = given.data, given.train, _has_gpu(device)
+    on_cpu = measured_gflops()
     measured = _GPU_GFLOPS if has_gpu else on_cpu
     # Python's own speed differs less between processors than their arithmetic does.
     fixed = _FIXED_SECONDS * min(1, _USUAL_GFLOPS_PER_CORE * CORES / on_cpu) ** 0.5 + found.seconds_to_decode
@@ -99,16 +102,24 @@ def choose(found: Survey, given: Config, has_gpu: bool, scratch: bool = False) -
     side = max(found.height, found.width)
     # Backbones know photographs. Very small images, and many small grey ones, are better learned from scratch.
     is_tiny = side < 24 or (side <= 48 and found.is_grey and np.median(found.counts) >= 300)
-    if (scratch or is_tiny) and not (train.finetune and not scratch):
+    if scratch or (is_tiny and not train.finetune and not backbone):
         values, what, work = _stack(found, data, train, seconds * speed)
     else:
-        values, what, work = _backbone(found, given, seconds * speed)
+        values, what, work = _backbone(found, given, seconds * speed, backbone)
     if found.training < 500 and data.val is None and not found.images > found.training:
         values["data"]["val"] = 0.2
     if not found.multi_label and found.counts.max() > 3 * found.counts.min():
         values["train"]["balance"] = "weights"
     estimate = min(fixed + work / measured, train.time or np.inf)
     return Choice(values, f"Found {found}.\nPlan: {what}; about {duration(estimate)}.")
+
+
+def _has_gpu(device: str) -> bool:
+    if device != "auto" or not machine.nvidia_gpu():
+        return device.startswith("cuda")
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def nominal_gflops(has_gpu: bool) -> float:
@@ -127,18 +138,30 @@ def best_preset(images: int, side: int, affordable: float, size: Any = None) -> 
     return next((preset for preset in reversed(presets) if preset.cost * images <= affordable), presets[0])
 
 
-def _backbone(found: Survey, given: Config, affordable: float) -> tuple[dict[str, Any], str, float]:
+def _backbone(
+    found: Survey, given: Settings, affordable: float, named: str | None
+) -> tuple[dict[str, Any], str, float]:
     train, is_augmented = given.train, given.augment.is_on
     # An epoch beside one frozen pass. Without augmentation, partial fine-tuning starts from cached activations.
     epoch_cost = (3.0 if train.finetune == "full" else 1.8 if is_augmented else 1.0) * found.training / found.images
-    asked_epochs = (train.epochs or 3) if is_augmented or train.finetune in ("partial", "full") else 0
+    asked_epochs = (
+        (train.epochs or defaults.FINETUNE_EPOCHS) if is_augmented or train.finetune in ("partial", "full") else 0
+    )
     for_one_pass = 0.9 * affordable / (1 + epoch_cost * asked_epochs)
     preset = best_preset(found.images, max(found.height, found.width), for_one_pass, given.data.size)
     spare_epochs = (affordable / (preset.cost * found.images) - 1) / epoch_cost
-    pays = found.training >= _LEAST_TO_FINE_TUNE and spare_epochs >= (1 if train.time else 3) and train.epochs != 0
+    pays = (
+        found.training >= _LEAST_TO_FINE_TUNE
+        and spare_epochs >= (1 if train.time else defaults.FINETUNE_EPOCHS)
+        and train.epochs != 0
+    )
     finetune = train.finetune or ("partial" if pays else "frozen")
-    epochs = train.epochs or (min(15, max(1, spare_epochs)) if train.time else 3)
+    epochs = min(defaults.finetune_epochs(given), max(1, spare_epochs) if train.time else np.inf)
     epochs = epochs if is_augmented or finetune != "frozen" else 0
+    if named:  # it takes the place of the chosen one, at the same size as far as a transformer's patches allow
+        patch = re.search(r"patch(\d+)", "patch14" if "dinov2" in named.lower() else named)
+        size = preset.size if given.data.size or not patch else int(patch[1]) * round(preset.size / int(patch[1]))
+        preset = preset._replace(backbone=named, size=size)
     values = {
         "data": {"size": preset.size},
         "model": [{"pretrained": preset.backbone}],
@@ -176,7 +199,7 @@ def _stack(found: Survey, data: Data, train: Train, affordable: float) -> tuple[
     return values, what, np.inf if train.time and not train.epochs else epoch * epochs
 
 
-def _measured_gflops() -> float:
+def measured_gflops() -> float:
     matrix, times = np.ones((1024, 1024), np.float32), []
     for _ in range(5):
         started = time.perf_counter()

@@ -1,14 +1,20 @@
-"""Commands that make a config or a model."""
-
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from cnncli.cli.options import AsFormat, Device, Format, Set, Time, say, say_json, settings
+from cnncli.cli.options import (
+    AsFormat,
+    Device,
+    Format,
+    Set,
+    Time,
+    settings,
+)
+from cnncli.cli.printing import say, say_json
 from cnncli.runtime.errors import UserError
 from cnncli.support import machine
-from cnncli.support.text import command, counted, duration, table
+from cnncli.support.text import command, duration, table
 
 
 def train(
@@ -83,63 +89,4 @@ def train(
         f"  {command('cnn', 'predict', 'IMAGE', '--model', run)}",
         f"  {command('cnn', 'evaluate', '--model', run)}",
         f"  {command('tensorboard', '--logdir', run.path.parent)}",
-    )
-
-
-def init(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A folder or table of images.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path("config.yaml"),
-    scratch: Annotated[bool, typer.Option("--scratch", help="A stack of layers, not a pretrained backbone.")] = False,
-    set_: Set = None,
-    time: Time = None,
-    device: Device = "auto",
-    form: AsFormat = Format.text,
-) -> None:
-    """Write a commented config that suits the data."""
-    from cnncli.api.init import init
-
-    path = init(data, out, scratch=scratch, overrides=settings(set_, train_time=time), device=device)
-    if form is Format.json:
-        return say_json({"config": path})
-    return say(f"Wrote {path}. Next:", f"  {command('cnn', 'train', path)}")
-
-
-def sweep(
-    source: Annotated[
-        str, typer.Argument(metavar="CONFIG_OR_DATA", help="A config, with or without a `sweep` section.")
-    ],
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The sweep's folder. Name it again to go on, or to add a worker.")
-    ] = None,
-    trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Trials in all; by default 20.")] = None,
-    time: Annotated[str | None, typer.Option("--time", metavar="TIME", help="Start no trial after this long.")] = None,
-    storage: Annotated[str | None, typer.Option(metavar="URL", help="An Optuna database, in place of a file.")] = None,
-    set_: Set = None,
-    device: Device = "auto",
-    form: AsFormat = Format.text,
-) -> None:
-    """Search for better settings."""
-    from cnncli.api.sweep import sweep
-
-    result = sweep(
-        source, out=out, overrides=settings(set_, sweep_trials=trials, sweep_time=time), storage=storage, device=device
-    )
-    if form is Format.json:
-        return say_json(result)
-    keys = list({key: None for trial in result.trials for key in trial.settings})
-    rows = [
-        [
-            t.number,
-            t.state,
-            "" if t.score is None else f"{t.score:.1%}",
-            *(t.settings.get(key, "as given") for key in keys),
-        ]
-        for t in result.trials
-    ]
-    return say(
-        table([["trial", "state", "val score", *keys], *rows], left=(1,)),
-        "",
-        f"The best of {counted(len(rows), 'trial')} is flattered by being picked. Train it, and go by its test score:",
-        f"  {command('cnn', 'train', result.best_config)}",
-        f"  {command('tensorboard', '--logdir', result.path)}",
     )

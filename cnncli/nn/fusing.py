@@ -1,6 +1,6 @@
-"""Training through a backbone's batch norms at no cost.
+"""Training through a backbone's BatchNorm layers at no cost.
 
-With fixed statistics a norm only scales and shifts, so it can act on the filters before it in place of the far
+With fixed statistics BatchNorm only scales and shifts, so it can act on the filters before it in place of the far
 larger maps. Gradients reach its weights as before.
 """
 
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 _USUAL_BATCH = 16
 
 
-class FoldedNorms(TorchFunctionMode):
+class FusedBatchNorms(TorchFunctionMode):
     """Within this context, each convolution does the work of the norm that follows it."""
 
     def __init__(self, backbone: nn.Module, image: Tensor) -> None:
@@ -24,8 +24,8 @@ class FoldedNorms(TorchFunctionMode):
             self._norm_after, plain = _pairs(backbone.eval(), image)
             self._means = {norm.running_mean for norm in self._norm_after.values()}
             with self:
-                folded = backbone(image)
-        if not (folded - plain).abs().max() <= 1e-3 * plain.abs().max():
+                fused = backbone(image)
+        if not (fused - plain).abs().max() <= 1e-3 * plain.abs().max():
             self._norm_after, self._means = {}, set()
 
     def __torch_function__(self, function: Callable, _: Any, arguments: Any = (), options: Any = None) -> Any:

@@ -1,0 +1,35 @@
+from typing import Annotated
+
+import typer
+
+from cnncli.cli.options import (
+    AsFormat,
+    Format,
+    Model,
+    OneImage,
+    Picture,
+)
+from cnncli.cli.printing import save_picture, say, say_json
+
+
+def explain(
+    image: OneImage,
+    model: Model = None,
+    label: Annotated[str | None, typer.Option("--class", metavar="NAME", help="By default the likeliest.")] = None,
+    out: Picture = None,
+    form: AsFormat = Format.text,
+) -> None:
+    """Show where a model looked, and what its layers saw."""
+    from cnncli.runs.model import find_model
+
+    opened = find_model(model)
+    from cnncli.analysis.explain import explain
+
+    found = explain(image, model=opened, label=label)
+    path = save_picture(found.picture, out or opened.folder / f"explain-{image.stem}.png", image)
+    if form is Format.json:
+        grid = found.grid and {"layer": found.grid.layer, "values": found.grid.values.tolist()}
+        return say_json(
+            {**found.prediction.to_json(), "path": image, "explained": found.label, "grad_cam": grid, "picture": path}
+        )
+    return say(f"{image}: {found.label} {found.prediction.probabilities[found.label]:.1%}", f"Wrote {path}.")

@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cnncli.cli.options import (
+    AsFormat,
+    Format,
+    Model,
+)
+from cnncli.cli.printing import say, say_json
+from cnncli.runtime.errors import UserError
+from cnncli.support.text import byte_size, table
+
+
+def export(
+    model: Model = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The ONNX file. By default beside the weights.")
+    ] = None,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder that predicts without torch.")
+    ] = None,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise to 8 bits: smaller, and mostly faster.")] = False,
+    max_drop: Annotated[
+        float | None, typer.Option(min=0, metavar="POINTS", help="The most accuracy that int8 may lose; by default 1.")
+    ] = None,
+    images: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Images to check on, in place of the run's.")
+    ] = None,
+    form: AsFormat = Format.text,
+) -> None:
+    """Write the model as ONNX, checked against torch."""
+    if max_drop is not None and not int8:
+        raise UserError("--max-drop applies to --int8 only.")
+    from cnncli.api.export import export
+
+    result = export(
+        model, out=out, bundle=bundle, int8=int8, max_drop=1.0 if max_drop is None else max_drop, images=images
+    )
+    if form is Format.json:
+        return say_json(result)
+    say(f"The 32-bit export differs from torch by at most {result.difference:.1e} on {result.checked_images} images.")
+    if result.fp32 and result.int8:
+        both = {"fp32": result.fp32, "int8": result.int8}
+        rows = [[name, byte_size(m.bytes), f"{m.images_per_second:,.0f}", f"{m.score:.1%}"] for name, m in both.items()]
+        say(table([["", "size", "images/s", f"score on {result.scored_images:,} held-out images"], *rows]))
+    return say(f"Wrote {bundle or result.path}.")

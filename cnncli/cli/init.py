@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cnncli.cli.options import (
+    AsFormat,
+    Device,
+    Format,
+    Set,
+    Time,
+    settings,
+)
+from cnncli.cli.printing import say, say_json
+from cnncli.support.text import command
+
+
+def init(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A folder or table of images.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path("config.yaml"),
+    scratch: Annotated[bool, typer.Option("--scratch", help="A stack of layers, not a pretrained backbone.")] = False,
+    set_: Set = None,
+    time: Time = None,
+    device: Device = "auto",
+    form: AsFormat = Format.text,
+) -> None:
+    """Write a commented config that suits the data."""
+    from cnncli.api.init import init
+
+    path = init(data, out, scratch=scratch, overrides=settings(set_, train_time=time), device=device)
+    if form is Format.json:
+        return say_json({"config": path})
+    return say(f"Wrote {path}. Next:", f"  {command('cnn', 'train', path)}")

@@ -1,0 +1,115 @@
+"""The torch half of each task: its loss, and the way from logits to calibrated probabilities."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cnncli.runtime.task import UNCERTAIN, MultiLabel, SingleLabel, Task
+
+_TEMPERATURES = 0.2, 5.0
+_CALIBRATION_IMAGES = 5000
+
+
+@dataclass(frozen=True)
+class Loss(ABC):
+    task: Task
+    smoothing: float = 0.0
+    weights: Tensor | None = None  # for each class; under multi-label, for each label's positives
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, soft_targets: Tensor) -> Tensor:
+        """The mean loss of a batch."""
+
+    @abstractmethod
+    def soft_targets(self, targets: np.ndarray) -> Tensor:
+        """The task's targets as floats shaped (images, classes), which mixup and cutmix can blend."""
+
+    @abstractmethod
+    def probabilities(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        """Shaped (images, classes)."""
+
+    @abstractmethod
+    def hits(self, logits: Tensor, soft_targets: Tensor) -> Tensor:
+        """How many images are answered right."""
+
+    @abstractmethod
+    def balanced(self, targets: np.ndarray) -> "Loss":
+        """This loss, with the weights under which every class in these targets counts equally."""
+
+    def class_logits(self, logits: Tensor) -> Tensor:
+        """A logit for each class. One logistic unit z is a softmax over (0, z), with the very same loss."""
+        logits = logits.float()
+        return logits if logits.shape[1] == len(self.task.classes) else torch.cat([torch.zeros_like(logits), logits], 1)
+
+    def to(self, device: torch.device) -> "Loss":
+        return self if self.weights is None else replace(self, weights=self.weights.to(device))
+
+    def fit_temperature(self, logits: Tensor, targets: np.ndarray) -> float:
+        """The bounded divisor of the logits that makes these held-out images likeliest."""
+        every = -(-len(targets) // _CALIBRATION_IMAGES)
+        logits, soft_targets = logits[::every], self.soft_targets(targets[::every])
+        # As in Platt scaling, n right answers show a certainty of (n + 1) / (n + 2), not of 1.
+        smoothed = type(self)(self.task, smoothing=1 / (len(soft_targets) + 2))
+        low, high = _TEMPERATURES
+        for _ in range(3):  # the loss has one minimum, so each grid can close in on it
+            grid = np.geomspace(low, high, 9)
+            best = int(np.argmin([float(smoothed(logits / value, soft_targets)) for value in grid]))
+            low, high = grid[max(best - 1, 0)], grid[min(best + 1, 8)]
+        return round(float(grid[best]), 4)
+
+    def calibrated(self, logits: Tensor, targets: np.ndarray) -> float:
+        """The plain loss at the best temperature. It ranks models by their answers, not by their confidence."""
+        plain = type(self)(self.task)
+        return float(plain(logits / plain.fit_temperature(logits, targets), plain.soft_targets(targets)))
+
+
+class CrossEntropy(Loss):
+    def __call__(self, logits: Tensor, soft_targets: Tensor) -> Tensor:
+        logits = self.class_logits(logits)
+        return functional.cross_entropy(logits, soft_targets, self.weights, label_smoothing=self.smoothing)
+
+    def soft_targets(self, targets: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.task.multi_hot(targets)).float()
+
+    def probabilities(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        return (self.class_logits(logits) / temperature).softmax(1)
+
+    def hits(self, logits: Tensor, soft_targets: Tensor) -> Tensor:
+        return soft_targets.gather(1, self.class_logits(logits).argmax(1, keepdim=True)).sum()
+
+    def balanced(self, targets: np.ndarray) -> Loss:
+        counts = self.task.counts(targets).clip(1)
+        return replace(self, weights=torch.from_numpy(len(targets) / (len(counts) * counts)).float())
+
+
+class BinaryCrossEntropy(Loss):
+    """An uncertain label is NaN in the soft targets, so that it stays uncertain in a blend of two images."""
+
+    def __call__(self, logits: Tensor, soft_targets: Tensor) -> Tensor:
+        smoothed = soft_targets.nan_to_num() * (1 - self.smoothing) + self.smoothing / 2
+        is_known = (~soft_targets.isnan()).float()
+        return functional.binary_cross_entropy_with_logits(logits.float(), smoothed, is_known, pos_weight=self.weights)
+
+    def soft_targets(self, targets: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.where(targets == UNCERTAIN, np.nan, targets)).float()
+
+    def probabilities(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        return (logits.float() / temperature).sigmoid()
+
+    def hits(self, logits: Tensor, soft_targets: Tensor) -> Tensor:
+        return (((logits > 0) == (soft_targets > 0.5)) | soft_targets.isnan()).all(1).sum()
+
+    def balanced(self, targets: np.ndarray) -> Loss:
+        negatives = (targets == 0).sum(axis=0)
+        return replace(self, weights=torch.from_numpy(negatives.clip(1) / self.task.counts(targets).clip(1)).float())
+
+
+_LOSSES: dict[type[Task], type[Loss]] = {SingleLabel: CrossEntropy, MultiLabel: BinaryCrossEntropy}
+
+
+def loss_for(task: Task, smoothing: float = 0.0) -> Loss:
+    return _LOSSES[type(task)](task, smoothing)

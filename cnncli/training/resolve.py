@@ -1,0 +1,139 @@
+"""From what a command was given (a config, data, or an earlier run) to the config and the images that it stands for."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from cnncli.config import loading
+from cnncli.config.document import Document
+from cnncli.config.loading import ConfigSource
+from cnncli.config.schema import Config, Settings
+from cnncli.runs.folder import Run
+from cnncli.runtime.errors import UserError, listed
+from cnncli.support.progress import log
+
+if TYPE_CHECKING:
+    from cnncli.data.manifest import Manifest
+
+_SETTLED_AT_START = ("epochs", "batch_size", "lr", "momentum", "weight_decay", "finetune", "precision", "start_from")
+# What a stopped run can take up without becoming another run.
+_MAY_CHANGE = (
+    "augment.",
+    *(f"data.{key}" for key in ("path", "val", "test", "images", "exclude")),  # their content is compared instead
+    *(f"train.{key}" for key in ("epochs", "time", "patience", "accumulate", "precision", "lr", "weight_decay")),
+    *(f"train.{key}" for key in ("clip", "schedule", "warmup", "label_smoothing", "compile")),
+)
+
+Changes = Mapping[str, Any]  # parsed overrides
+Kind = TypeVar("Kind", bound=Settings, covariant=True)
+
+
+class Setup(Generic[Kind]):
+    """Checked settings, where each was written, and the data, which is scanned at most once."""
+
+    def __init__(self, document: Document, config: Kind, manifest: "Manifest | None" = None) -> None:
+        self.document, self.config, self._manifest = document, config, manifest
+
+    @property
+    def manifest(self) -> "Manifest":
+        if self._manifest is None:
+            from cnncli.data.sources import scan
+
+            with self.locating():
+                self._manifest = scan(self.config.data)
+        return self._manifest
+
+    @property
+    def name(self) -> str:
+        """For a run's folder: that of the config's file, or else of the data."""
+        path = Path(self.document.file or self.config.data.path or "")
+        return (path.stem if path.is_file() else path.name) or "run"
+
+    def locating(self) -> AbstractContextManager[None]:
+        """Inside this, a `ConfigError` gets the file and line of its setting."""
+        return loading.locating(self.document)
+
+    def with_config(self, config: Config) -> "Setup[Config]":
+        """The same data under other settings, as for a fold or a sweep's trial."""
+        return Setup(self.document, config, self._manifest)
+
+
+def resolve(source: ConfigSource, changes: Changes, device: str = "auto") -> Setup[Config]:
+    """A config's settings, a run's, or those chosen for a folder or table of images."""
+    if isinstance(source, str | os.PathLike) and not loading.is_config(source):
+        run = Run(Path(source))
+        if not (run.split_file.exists() and run.config_file.exists()):
+            return chosen_for(source, changes, device)[0]
+        return _checked(replace(loading.read(run.config_file, changes), file=None))
+    return _checked(loading.read(source, changes))
+
+
+def data_only(data: str | os.PathLike[str], changes: Changes) -> Setup[Settings]:
+    """The settings for some data, with no model."""
+    document = loading.override(Document("", {"data": {"path": os.fspath(data)}}), changes)
+    return Setup(document, loading.validate_as(Settings, document))
+
+
+def chosen_for(
+    data: str | os.PathLike[str], changes: Changes, device: str, scratch: bool = False
+) -> tuple[Setup[Config], str]:
+    """The automatic choice for the data, in which each of the `changes` replaces one value; and that in words."""
+    of_model = {key: value for key, value in changes.items() if key.partition(".")[0] == "model"}
+    given = data_only(data, {key: value for key, value in changes.items() if key not in of_model})
+    from cnncli.training.auto import choose, survey
+
+    backbone = loading.backbone_named(of_model)
+    scratch = scratch or ("model" in of_model and not backbone)
+    with given.locating():
+        choice = choose(survey(given.manifest), given.config, device, scratch, backbone)
+    log.info(choice.plan)
+    document = loading.override(loading.with_defaults(given.document, choice.values), of_model)
+    return Setup(document, loading.validate(document), given.manifest), choice.plan
+
+
+def grown_from(earlier: Run, source: ConfigSource | None, changes: Changes) -> Setup[Config]:
+    """An earlier run's settings on new data, or a config of its own, starting from that run's weights and split."""
+    if not (earlier.model_file.exists() and earlier.split_file.exists()):
+        raise UserError(f"--from needs a run's folder with a model and its split.csv, and {earlier} is not one.")
+    changes = {"train.start_from": os.fspath(earlier), **changes}
+    if source is not None and loading.is_config(source):
+        return _checked(loading.read(source, changes))
+    document = loading.read(earlier.config_file, {"train.precision": "auto"})  # this may be another machine
+    if isinstance(source, str | os.PathLike):
+        data, new = document.values["data"], os.path.abspath(source)
+        for key in ("val", "test", "images"):  # what lay inside the old data lies inside the new
+            if isinstance(data.get(key), str) and Path(data[key]).is_relative_to(data["path"]):
+                data[key] = os.path.join(new, os.path.relpath(data[key], data["path"]))
+        changes = {"data.path": os.fspath(source), **changes}
+    return _checked(loading.override(replace(document, file=None), changes))
+
+
+def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Config]:
+    """A run's settings, with those of a new config or its moved data. Refuses what would make it another run."""
+    run.require_single()
+    if isinstance(source, str | os.PathLike) and not loading.is_config(source):
+        changes, source = {"data.path": os.fspath(source), **changes}, None
+    stored, wanted = loading.load_config(run.config_file), _checked(loading.read(source or run.config_file, changes))
+    left_open = {
+        section: {
+            key: getattr(getattr(stored, section), key)
+            for key in keys
+            if getattr(getattr(wanted.config, section), key) in (None, "auto")
+        }
+        for section, keys in (("data", ["size"]), ("train", _SETTLED_AT_START))
+    }
+    config = wanted.config.changed(**left_open).model_copy(update={"sweep": None})
+    before, after = (loading.flattened(loading.to_values(side)) for side in (stored, config))
+    changed = [key for key in before | after if before.get(key) != after.get(key) and not key.startswith(_MAY_CHANGE)]
+    if changed and run.checkpoint_file.exists():
+        what = "layers" if any(key.startswith("model.") for key in changed) else "settings"
+        details = listed((f"{key}: {before.get(key)} -> {after.get(key)}" for key in changed), 3)
+        raise UserError(f"{run} cannot resume with other {what} ({details}). Start a new run instead.")
+    return wanted.with_config(config)
+
+
+def _checked(document: Document) -> Setup[Config]:
+    return Setup(document, loading.validate(document))
