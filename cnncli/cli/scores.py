@@ -10,6 +10,7 @@ from cnncli.support.text import table
 
 if TYPE_CHECKING:
     from cnncli.analysis.robustness import Robustness
+    from cnncli.api.folds import CrossValidation
 
 _MOST_CLASSES_IN_A_MATRIX = 20
 
@@ -56,3 +57,11 @@ def robustness_text(found: "Robustness") -> str:
     return table(
         [["change", f"amount: {found.measure} on {found.images:,} images", "would help"], *rows], left=(0, 1, 2)
     )
+
+
+def folds_text(result: "CrossValidation") -> str:
+    spread = result.spread()
+    rows = [[n, fold["images"], *(f"{fold[name]:.1%}" for name in spread)] for n, fold in enumerate(result.folds, 1)]
+    rows += [[key, "", *(f"{figures[key]:.1%}" for figures in spread.values())] for key in ("mean", "std")]
+    header = ["fold", "images", *(name.replace("_", " ") for name in spread)]
+    return f"{table([header, *rows])}\n\nFor a model to use, train once more without --folds."

@@ -14,7 +14,7 @@ from cnncli.cli.options import (
 from cnncli.cli.printing import say, say_json
 from cnncli.runtime.errors import UserError
 from cnncli.support import machine
-from cnncli.support.text import command, duration, table
+from cnncli.support.text import command, duration
 
 
 def train(
@@ -48,23 +48,14 @@ def train(
         if source is None or start_from or processes > 1 or machine.rank() is not None:
             raise UserError("--folds takes a config or data, in one process, without --from.")
         from cnncli.api.folds import cross_validate
+        from cnncli.cli.scores import folds_text
 
         result = cross_validate(
             source, folds, out=resume or out, overrides=overrides, device=device, resume=bool(resume)
         )
         if form is Format.json:
             return say_json(result.to_json())
-        spread = result.spread()
-        rows = [
-            [number, fold["images"], *(f"{fold[name]:.1%}" for name in spread)]
-            for number, fold in enumerate(result.folds, 1)
-        ]
-        rows += [[key, "", *(f"{figures[key]:.1%}" for figures in spread.values())] for key in ("mean", "std")]
-        return say(
-            table([["fold", "images", *(name.replace("_", " ") for name in spread)], *rows]),
-            "",
-            "For a model to use, train once more without --folds.",
-        )
+        return say(folds_text(result))
 
     from cnncli.api.train import train
 

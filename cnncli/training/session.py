@@ -1,28 +1,25 @@
 """One run, from a config and its folder to trained weights: afresh, or from its checkpoint."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from cnncli.config.schema import Config
-from cnncli.data.dataset import Dataset, Earlier, prepare, training_task
+from cnncli.data.dataset import Dataset, training_task
 from cnncli.data.manifest import Manifest
-from cnncli.layers.options import ConfigError
 from cnncli.nn import backbones
 from cnncli.nn.device import to_device, tune_for_training
 from cnncli.nn.network import Network, plan_layers
 from cnncli.runs.folder import Run
 from cnncli.runs.model import Model
-from cnncli.runs.split_file import changes_since, read_split, splits_by_content
-from cnncli.runtime.errors import UserError, listed
-from cnncli.support import files
+from cnncli.runtime.errors import listed
 from cnncli.support.progress import log
 from cnncli.support.text import counted
 from cnncli.training import transfer
 from cnncli.training.batches import BatchLoader
-from cnncli.training.checkpoint import Checkpoint, read_checkpoint
+from cnncli.training.checkpoint import read_checkpoint
 from cnncli.training.distributed import ProcessGroup
 from cnncli.training.finish import Trained
-from cnncli.training.plan import Inputs, RunPlan, plan_run, preprocessing_for, with_size
+from cnncli.training.plan import Inputs, RunPlan, plan_run, with_size
+from cnncli.training.run_data import dataset_for
 from cnncli.training.schedule import Clock
 from cnncli.training.start import check_memory, initial_network
 from cnncli.training.state import OnEpoch, TrainState
@@ -42,7 +39,7 @@ def train_run(
     check_memory(config, plan_layers(config.model, config.input_shape, training_task(manifest)), group)
     if (backbone := config.backbone) and not (checkpoint or parent):
         group.from_main(lambda: backbones.weights_file(backbone))
-    dataset = _dataset(run, config, manifest, checkpoint, parent, group)
+    dataset = dataset_for(run, config, manifest, checkpoint, parent, group)
 
     layers = plan_layers(config.model, config.input_shape, dataset.task)  # unreadable files may have cost a class
     # The other processes get their weights from the main one when the first step begins.
@@ -70,36 +67,6 @@ def train_run(
     if not group.is_main:
         return None
     return Trained(run, dataset, trainer.state, clock, str(group.device), trainer.best_val_probabilities, parent)
-
-
-def _dataset(
-    run: Run,
-    config: Config,
-    manifest: Manifest,
-    checkpoint: Checkpoint | None,
-    parent: Model | None,
-    group: ProcessGroup,
-) -> Dataset:
-    """The decoded and split images. A resumed or grown run keeps the classes, splits and pixel levels that it had."""
-    preprocessing, earlier, lines = preprocessing_for(config), Earlier(), []
-    if card := group.from_main(lambda: checkpoint.card if checkpoint else parent and parent.card):
-        lines = group.from_main(lambda: read_split(Run(parent.folder) if parent and not checkpoint else run))
-        preprocessing = replace(preprocessing, levels=card.preprocessing.levels)
-        earlier = Earlier(card.classes, splits_by_content(lines))
-    dataset = prepare(manifest, config.data, preprocessing, config.train.seed, earlier)
-    if checkpoint and (changes := changes_since(lines, dataset)):
-        raise UserError(
-            f"The data has changed since {run} started: {changes}. Restore it to resume, "
-            "or start a new run from this one with `cnn train DATA --from RUN`."
-        )
-    content = files.digest(dataset.images.facts["hash"].tobytes() + dataset.targets.tobytes())
-    if len(set(group.gather(content))) > 1:
-        raise UserError("The machines do not see the same images and labels under data.path.")
-    if len(dataset.rows["train"]) < 2 * group.size:
-        raise UserError(f"Training needs at least {2 * group.size} images: two for each process.")
-    if config.train.patience and not len(dataset.rows["val"]):
-        raise ConfigError("needs validation images, and none could be held out.", "train", "patience")
-    return dataset
 
 
 def _announce(
