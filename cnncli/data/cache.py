@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +21,9 @@ from cnncli.support.progress import log
 
 DEFAULT_LIMIT_GB = 20
 
+# CNN_CACHE_DIR may be a folder that holds the user's own files too. Only files named like this are counted or deleted.
+_OUR_FILE = re.compile(rf"([0-9a-f]{{16}}-[0-9a-f]{{32}})\.(rows|npz)({re.escape(files.PARTIAL)})?")
+
 Index = dict[str, np.ndarray]
 
 
@@ -36,11 +40,11 @@ def cache_limit() -> int:
 
 
 def cache_size() -> int:
-    return sum(_size(path) for path in _arrays().glob("*"))
+    return sum(_size(path) for paths in _our_files().values() for path in paths)
 
 
 def clear_cache() -> None:
-    _evict(lambda: False)
+    _evict(lambda size: False)
 
 
 def unpacked(name: str, write: Callable[[Path], None]) -> Path:
@@ -49,7 +53,7 @@ def unpacked(name: str, write: Callable[[Path], None]) -> Path:
     with _locked(folder):
         if not folder.exists():
             log.info(f"Unpacking {name} into {folder}.")
-            partial = folder.with_name(name + files.PARTIAL)
+            partial = folder.with_name(f".cnn-unpacking-{name}")
             shutil.rmtree(partial, ignore_errors=True)
             write(partial)
             partial.rename(folder)
@@ -81,6 +85,7 @@ class Shelf:
         self.prefix = files.digest(recipe.encode())[:16]
         self.row_shape, self.dtype = tuple(row_shape), np.dtype(dtype)
         self.row_bytes = prod(self.row_shape) * self.dtype.itemsize
+        self._opened: dict[Path, Entry | None] = {}
 
     def has_room(self, count: int) -> bool:
         _arrays().mkdir(parents=True, exist_ok=True)
@@ -90,33 +95,50 @@ class Shelf:
         self, key: str, count: int, rows: Callable[[], Iterable[np.ndarray]], index: Callable[[], Index]
     ) -> Entry | None:
         """The entry, which is built if need be from batches of rows. None if there is no room for it."""
-        stem = _arrays() / f"{self.prefix}-{key}"
+        stem = _arrays() / f"{self.prefix}-{files.digest(key.encode())}"
         with _locked(stem):
             if entry := self._open(stem):
                 os.utime(stem.with_suffix(".npz"))  # marks it as recently used
                 return entry
             if not self.has_room(count):
                 return None
-            _ = self._earlier  # opened before eviction can take them
             size = count * self.row_bytes
-            _evict(lambda: cache_size() + size <= cache_limit() and size < 0.9 * shutil.disk_usage(stem.parent).free)
+            # This shelf's entries go last, since the new one copies rows from them.
+            _evict(lambda used: used + size <= cache_limit() and _fits_disk(size), spared=self.prefix)
+            if not _fits_disk(size):
+                _evict(lambda used: _fits_disk(size))
             with files.replacing(stem.with_suffix(".rows")) as file:
                 for batch in rows():
                     file.write(np.ascontiguousarray(batch, self.dtype).data)
             with files.replacing(stem.with_suffix(".npz")) as file:
                 np.savez(file, **index())  # type: ignore[arg-type]
-            del self._earlier
+            self._forget()
+            _evict(lambda used: used <= cache_limit(), spared=stem.name)
             return self._open(stem)
 
     def earlier(self, name: bytes) -> tuple[Entry, int] | None:
         """The entry and row that an earlier entry's `names` give this name."""
-        return self._earlier.get(name)
+        if (place := self._places.get(name)) is None:
+            return None
+        stem, row = place
+        if stem not in self._opened:
+            self._opened[stem] = self._open(stem)
+        return (entry, row) if (entry := self._opened[stem]) else None
 
     @cached_property
-    def _earlier(self) -> dict[bytes, tuple[Entry, int]]:
-        newest = _by_age(_arrays().glob(f"{self.prefix}-*.npz"))[-4:]
-        entries = filter(None, (self._open(path.with_suffix("")) for path in newest))
-        return {name: (e, row) for e in entries for row, name in enumerate(e.index["names"].tolist()) if name}
+    def _places(self) -> dict[bytes, tuple[Path, int]]:
+        """Each name's newest entry and its row there."""
+        places = {}
+        for path in _by_age(_arrays().glob(f"{self.prefix}-*.npz")):
+            with suppress(Exception), path.open("rb") as file:  # evicted meanwhile, or damaged
+                stem = path.with_suffix("")
+                places.update({name: (stem, row) for row, name in enumerate(np.load(file)["names"].tolist()) if name})
+        return places
+
+    def _forget(self) -> None:
+        """Let go of earlier entries, which Windows cannot delete while they are mapped."""
+        self._opened.clear()
+        vars(self).pop("_places", None)
 
     def _open(self, stem: Path) -> Entry | None:
         try:
@@ -132,6 +154,19 @@ class Shelf:
 
 def _arrays() -> Path:
     return cache_folder() / "arrays"
+
+
+def _our_files() -> dict[Path, list[Path]]:
+    """Each entry's stem and its files, with the rows before the index."""
+    found: dict[Path, list[Path]] = {}
+    for path in sorted(_arrays().glob("*"), reverse=True):
+        if match := _OUR_FILE.fullmatch(path.name):
+            found.setdefault(path.with_name(match[1]), []).append(path)
+    return found
+
+
+def _fits_disk(size: int) -> bool:
+    return size < 0.9 * shutil.disk_usage(_arrays()).free
 
 
 def _size(path: Path) -> int:
@@ -155,15 +190,24 @@ def _locked(stem: Path, timeout: float = -1) -> Iterator[None]:
         yield
 
 
-def _evict(is_enough: Callable[[], bool]) -> None:
-    """Remove what killed runs left, and then the entries used longest ago. Those being built are spared."""
-    indexes = _by_age(_arrays().glob("*.npz"))
-    whole = [path.with_suffix("") for path in indexes]
-    stems = {path.with_name(path.name.partition(".")[0]) for path in _arrays().glob("*.rows*")}
-    for stem in [*(stems - set(whole)), *whole]:
-        if stem in whole and is_enough():
+def _evict(is_enough: Callable[[int], bool], spared: str | None = None) -> None:
+    """Remove what killed runs left, and then the entries used longest ago, until the size left is enough.
+
+    Entries that are being built stay, and so do whole ones whose name starts with `spared`.
+    """
+    entries = _our_files()
+    used = sum(_size(path) for paths in entries.values() for path in paths)
+    whole = [index.with_suffix("") for index in _by_age(stem.with_suffix(".npz") for stem in entries)]
+    for stem in [*(entries.keys() - whole), *whole]:
+        is_whole = stem in whole
+        if is_whole and is_enough(used):
             return
-        with suppress(Timeout, PermissionError), _locked(stem, timeout=0):  # Windows keeps files that are in use
-            if stem in whole or not stem.with_suffix(".npz").exists():
-                for suffix in (".npz", ".rows", ".rows" + files.PARTIAL, ".npz" + files.PARTIAL):
-                    stem.with_suffix(suffix).unlink(missing_ok=True)
+        if is_whole and spared and stem.name.startswith(spared):
+            continue
+        # Windows refuses to delete rows that a run has mapped. They go first, so that such an entry stays whole.
+        with suppress(Timeout, PermissionError), _locked(stem, timeout=0):
+            if is_whole or not stem.with_suffix(".npz").exists():
+                for path in entries[stem]:
+                    size = _size(path)
+                    path.unlink(missing_ok=True)
+                    used -= size
