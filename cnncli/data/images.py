@@ -1,4 +1,4 @@
-"""Decoding many files, once, into pixels that training can take by row."""
+"""Decoding many images, once, into pixels that training can take by row."""
 
 import hashlib
 import os
@@ -6,42 +6,55 @@ import time
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import PIL
+from PIL import Image
 
 from cnncli.data.cache import Entry, Index, Shelf
+from cnncli.data.traits import TRAITS, Traits, traits_of
+from cnncli.runtime.arrays import as_numpy, is_array
 from cnncli.runtime.errors import CnnError, UnreadableImage
-from cnncli.runtime.formats import read_file
+from cnncli.runtime.formats import OPTIONAL_DECODERS, orientation, read_file
 from cnncli.runtime.parallel import THREADS, batched, map_ahead
-from cnncli.runtime.pixels import Preprocessing, load
+from cnncli.runtime.pixels import Picture, Preprocessing, Source, load_clipped, path_of
 from cnncli.support.files import digest
 from cnncli.support.progress import Progress, log
 
-_LOADER_VERSION = 1  # raise it when the same file would give other pixels
-_FACTS = np.dtype([("hash", "S32"), ("fingerprint", "S32"), ("size", "u4", 2), ("levels", "f4", 2)])
-_NOT_DEEP = (np.nan, np.nan)
+# On Windows st_ctime is the time of creation, so nothing in `os.stat` shows a change that kept the size and date.
+STAT_SHOWS_CHANGES = os.name != "nt"
+
+_LOADER_VERSION = 2  # raise it when the same file would give other pixels or facts
+_NAMES = ("hash", "fingerprint", "opaque_fingerprint")
+_FACTS = np.dtype([*((name, "S32") for name in _NAMES), ("size", "u4", 2), ("traits", TRAITS)])
 _TINY_FILE_BYTES, _QUICK_READ_SECONDS = 6000, 5e-4
 
 
 class Decoded(NamedTuple):
     pixels: np.ndarray | None
-    hash: str = ""  # of the file
+    hash: str = ""  # of the file, or of an array's content
     fingerprint: str = ""  # of the picture, whatever its format and metadata
+    opaque_fingerprint: str = ""  # the same without its alpha, which is what runs of format 1 recorded
     size: tuple[int, int] = (0, 0)
-    levels: tuple[float, float] = _NOT_DEEP  # a deep image's darkest and brightest value
+    traits: Traits = Traits()
     error: str = ""
+
+    def is_among(self, names: Set[str]) -> bool:
+        """Whether this image has one of these hashes or fingerprints."""
+        return any(getattr(self, name) in names for name in _NAMES)
 
 
 @dataclass(frozen=True)
 class Images:
-    """A row for each path. Those in `errors` have no pixels, and must not be taken."""
+    """A row for each source. Those in `errors` must not be taken."""
 
-    paths: Sequence[str]
+    sources: Sequence[Source]
+    paths: Sequence[str]  # for an image that is no file, a name to show
     preprocessing: Preprocessing
-    facts: np.ndarray  # a record for each row, with the fields of `Decoded`
+    facts: np.ndarray  # a record for each row, with the fields of `Decoded`; an image outside the range has one too
     errors: dict[int, str]
     cached: Entry | None
 
@@ -58,96 +71,150 @@ class Images:
     def are_among(self, names: Set[str]) -> np.ndarray:
         """Which rows have one of these hashes or fingerprints."""
         known = np.array(list(names), "S32")
-        return np.isin(self.facts["hash"], known) | np.isin(self.facts["fingerprint"], known)
+        return np.any([np.isin(self.facts[name], known) for name in _NAMES], axis=0)
 
     def _decode_again(self, row: int) -> np.ndarray:
-        image = decode(self.paths[row], self.preprocessing)
+        image = _decode_clipped(self.sources[row], self.preprocessing)
         if image.pixels is None or image.hash != self.facts["hash"][row].decode():
             raise CnnError(f"{self.paths[row]} changed during training. Put it back, then resume.")
         return image.pixels
 
 
-def decode(path: str, preprocessing: Preprocessing, shelf: Shelf | None = None) -> Decoded:
-    try:
-        content = read_file(path)
-        name = digest(content)
-        if shelf and (earlier := shelf.earlier(name.encode())):
-            entry, row = earlier
-            _, fingerprint, size, levels = entry.index["facts"][row]
-            return Decoded(entry.rows[row], name, fingerprint.decode(), size, levels)
-        pixels, size, deep = load(content, preprocessing)
-    except UnreadableImage as error:
-        return Decoded(None, error=str(error))
-    if deep is None:
-        return Decoded(pixels, name, digest(pixels.tobytes()), size)
-    return Decoded(pixels, name, digest(deep.tobytes()), size, (deep.min(), deep.max()))
+def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, label: str) -> Iterator[Decoded]:
+    """Each image in order, without the cache. One with an error has no pixels. `label` names the progress bar."""
+    for image in _decode_each(sources, preprocessing, label):
+        yield image._replace(pixels=None) if image.error else image
 
 
-def decode_all(
-    paths: Sequence[str], preprocessing: Preprocessing, label: str, shelf: Shelf | None = None
-) -> Iterator[Decoded]:
-    def decode_each(chunk: list[str]) -> list[Decoded]:
-        return [decode(path, preprocessing, shelf) for path in chunk]
-
-    chunks = map_ahead(decode_each, batched(paths, 16), _threads_for(paths))
-    with Progress(label, len(paths)) as progress:
-        for image in chain.from_iterable(chunks):
-            yield image
-            progress.advance()
-
-
-def _threads_for(paths: Sequence[str]) -> int:
-    """Decoding tiny files is nearly all Python, so threads only fight for its lock, unless they wait for storage."""
-    sample, started = paths[:: len(paths) // 16 + 1], time.perf_counter()
-    with suppress(UnreadableImage):
-        are_tiny = all(len(read_file(path)) < _TINY_FILE_BYTES for path in sample)
-        if are_tiny and time.perf_counter() - started < _QUICK_READ_SECONDS * len(sample):
-            return 1
-    return THREADS
-
-
-def load_images(paths: Sequence[str], preprocessing: Preprocessing) -> Images:
-    """From the cache if no file has changed; else decoding only the files that the cache has not seen."""
+def load_images(sources: Sequence[Source], preprocessing: Preprocessing) -> Images:
+    """From the cache if no image has changed; else decoding only those that the cache has not seen."""
     shelf = Shelf(f"{_LOADER_VERSION} {PIL.__version__} {preprocessing}", preprocessing.shape, np.uint8)
-    rows, index = _survey(paths, preprocessing, shelf)
-    entry: Entry | None = shelf.entry(_listing_key(paths), len(paths), rows, index)
-    if entry is None:
+    rows, index = _survey(sources, preprocessing, shelf)
+    entry: Entry | None = shelf.entry(_listing_key(sources), len(sources), rows, index)
+    if entry is None and len(sources):
         log.warning("The images do not fit the cache (see `cnn cache`), so every epoch decodes them again.")
         for _ in rows():
             pass
     found = entry.index if entry else index()
     errors = dict(zip(found["error_rows"].tolist(), found["errors"].tolist(), strict=True))
-    return Images(paths, preprocessing, found["facts"], errors, entry)
+    paths = [path_of(source) or f"image {row}" for row, source in enumerate(sources)]
+    return Images(sources, paths, preprocessing, found["facts"], errors, entry)
+
+
+def facts_of(images: Sequence[Decoded]) -> np.ndarray:
+    """Records like those of `Images.facts`."""
+    return np.array([image[1:-1] for image in images], _FACTS)
+
+
+def _content_hash(source: Source) -> str:
+    """What identifies an image, wherever it lies: a file's bytes, or an array's or Pillow image's values."""
+    if (path := path_of(source)) is not None:
+        return digest(read_file(path))
+    if isinstance(source, bytes | bytearray):
+        return digest(bytes(source))
+    if isinstance(source, Image.Image):
+        try:
+            image = source.copy()
+        except Exception as error:  # this decodes it
+            raise UnreadableImage(str(error)) from error
+        meaning = [image.info.get(key) for key in ("transparency", "icc_profile")], orientation(image)
+        return digest(ascii((image.mode, image.size, image.getpalette(None), meaning)).encode() + image.tobytes())
+    if is_array(source):
+        array = as_numpy(source)
+        return digest(f"{array.dtype.str} {array.shape} {array is source}".encode() + array.tobytes())
+    return ""  # it is no image, and decoding will say so
+
+
+def _decode_clipped(source: Source, preprocessing: Preprocessing, shelf: Shelf | None = None) -> Decoded:
+    try:
+        content = source if (path := path_of(source)) is None else read_file(path)
+        name = _content_hash(content)
+        if shelf and (earlier := shelf.earlier(name.encode())):
+            entry, row = earlier
+            _, fingerprint, opaque, size, traits = entry.index["facts"][row]
+            return Decoded(entry.rows[row], name, fingerprint.decode(), opaque.decode(), size, Traits(*traits))
+        picture = load_clipped(content, preprocessing)
+    except UnreadableImage as error:
+        return Decoded(None, error=str(error))
+    problem = picture.original.range_problem
+    fingerprints = _fingerprints(picture, preprocessing)
+    return Decoded(picture.pixels, name, *fingerprints, picture.size, traits_of(picture), problem)
+
+
+def _fingerprints(picture: Picture, preprocessing: Preprocessing) -> tuple[str, str]:
+    """With alpha and without. Under levels the values count, since clipping can make two pictures alike."""
+    values, rgba = picture.original.values, picture.original.rgba
+    opaque = digest((picture.pixels if values is None or preprocessing.levels is None else values).tobytes())
+    return opaque if rgba is None else digest(opaque.encode() + rgba[..., 3].tobytes()), opaque
+
+
+def _decode_each(
+    sources: Sequence[Source], preprocessing: Preprocessing, label: str, shelf: Shelf | None = None
+) -> Iterator[Decoded]:
+    def decode_chunk(chunk: list[Source]) -> list[Decoded]:
+        return [_decode_clipped(source, preprocessing, shelf) for source in chunk]
+
+    chunks = map_ahead(decode_chunk, batched(sources, 16), _threads_for(sources))
+    with Progress(label, len(sources)) as progress:
+        for image in chain.from_iterable(chunks):
+            yield image
+            progress.advance()
+
+
+def _threads_for(sources: Sequence[Source]) -> int:
+    """Decoding tiny images is nearly all Python, so threads only fight for its lock, unless they wait for storage."""
+
+    def size(source: Source) -> int:
+        if isinstance(source, Image.Image):
+            return source.width * source.height
+        if is_array(source):
+            return as_numpy(source).size
+        return len(read_file(path) if (path := path_of(source)) else source if isinstance(source, bytes) else b"")
+
+    sample, started = sources[:: len(sources) // 16 + 1], time.perf_counter()
+    with suppress(UnreadableImage):
+        are_tiny = all(size(source) < _TINY_FILE_BYTES for source in sample)
+        if are_tiny and time.perf_counter() - started < _QUICK_READ_SECONDS * len(sample):
+            return 1
+    return THREADS
 
 
 def _survey(
-    paths: Sequence[str], preprocessing: Preprocessing, shelf: Shelf
+    sources: Sequence[Source], preprocessing: Preprocessing, shelf: Shelf
 ) -> tuple[Callable[[], Iterator[np.ndarray]], Callable[[], Index]]:
-    """A pass over the files that yields their pixels, and the index that it has gathered by its end."""
-    facts, errors = np.zeros(len(paths), _FACTS), {}
+    """A pass over the images that yields their pixels, and the index that it has gathered by its end."""
+    facts, errors = np.zeros(len(sources), _FACTS), {}
 
     def rows() -> Iterator[np.ndarray]:
-        for row, image in enumerate(decode_all(paths, preprocessing, "Decoding", shelf)):
-            facts[row] = image[1:5]
-            if image.pixels is None:
+        for row, image in enumerate(_decode_each(sources, preprocessing, "Decoding", shelf)):
+            facts[row] = image[1:-1]
+            if image.error:
                 errors[row] = image.error
             yield np.zeros(preprocessing.shape, np.uint8) if image.pixels is None else image.pixels
 
     def index() -> Index:
+        names = facts["hash"].copy()
+        names[list(errors)] = b""  # so that no later entry copies such a row without its error
         problems = {"error_rows": np.array(list(errors), int), "errors": np.array(list(errors.values()), str)}
-        return {"names": facts["hash"], "facts": facts, **problems}
+        return {"names": names, "facts": facts, **problems}
 
     return rows, index
 
 
-def _listing_key(paths: Sequence[str]) -> str:
-    key = hashlib.sha256()
-    for path in paths:
-        try:
-            stat = os.stat(path)
-            # The change time also shows a copy that kept the size and the modification time.
-            state = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
-        except OSError:
-            state = "missing"
-        key.update(os.fsencode(f"{path}\0{state}\0"))
-    return key.hexdigest()[:32]
+def _listing_key(sources: Sequence[Source]) -> str:
+    """Changes when any image does, or when a decoder is installed that may read what was unreadable."""
+    key = hashlib.sha256(ascii([name for name in OPTIONAL_DECODERS if find_spec(name)]).encode())
+    for state in map(_state, sources) if STAT_SHOWS_CHANGES else map_ahead(_state, sources):
+        key.update(os.fsencode(state + "\0"))
+    return key.hexdigest()
+
+
+def _state(source: Source) -> str:
+    try:
+        if (path := path_of(source)) is None or not STAT_SHOWS_CHANGES:
+            return _content_hash(source)
+        stat = os.stat(path)
+    except (OSError, UnreadableImage) as error:
+        return str(error)
+    # The change time also shows a copy that kept the size and the modification time.
+    return f"{path}\0{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"

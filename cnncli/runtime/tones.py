@@ -1,27 +1,34 @@
-"""An image's true values: colour profiles, transparency, and more than 8 bits a sample."""
+"""An image's true values: transparency, colour profiles, and the range that becomes black to white."""
 
 import io
-import re
-import sys
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-from .errors import UnreadableImage
-from .formats import open_image, upright
+from .preprocessing import BACKGROUNDS, Preprocessing
+from .raster import STRIP_PIXELS
 
-_DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16([BLN])")
-_WHITE_IS_ZERO, _SEPARATE_PLANES = 0, 2
+# The profiles that editors and cameras call sRGB differ by up to 9 shades, where they take its curve for gamma 2.2.
+_SRGB_TOLERANCE = 10
+_RANGE_TOLERANCE = 0.05  # as a share of the range: new images may be a little darker or brighter than any before
+_STRAY_SHARE = 0.01
 
 
-def blend(image: Image.Image, background: int) -> Image.Image:
-    """An 8-bit image as L, RGB or CMYK, with any transparency blended on a grey level."""
-    if image.has_transparency_data:
-        canvas = Image.new("RGBA", image.size, (background, background, background, 255))
-        return Image.alpha_composite(canvas, image.convert("RGBA")).convert("RGB")
-    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
+def flatten(image: Image.Image, preprocessing: Preprocessing, factor: int) -> Image.Image:
+    """An 8-bit image as opaque L, RGB or CMYK, with blocks of `factor` by `factor` pixels averaged."""
+    if image.mode in ("L", "RGB", "CMYK") and not image.has_transparency_data:
+        return image.reduce(factor) if factor > 1 else image
+    flat = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    rows = factor * max(1, STRIP_PIXELS // (image.width * factor))
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        if strip.has_transparency_data and preprocessing.alpha == "blend":
+            canvas = Image.new("RGBA", strip.size, (*[BACKGROUNDS[preprocessing.background]] * 3, 255))
+            strip = Image.alpha_composite(canvas, strip.convert("RGBA"))
+        flat.paste(strip.convert("RGB").reduce(factor), (0, top // factor))
+    return flat
 
 
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -29,70 +36,46 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return transform.apply(image) if transform else image
 
 
+def values_to_srgb(values: np.ndarray, full_scale: float | None, profile: bytes | None) -> np.ndarray:
+    """Deep RGB values in sRGB. Pillow converts only 8 bits, so each value moves as far as its nearest shade does."""
+    if not profile or not full_scale or values.shape[2] != 3:
+        return values
+    shades = np.rint(values * (255 / full_scale)).clip(0, 255).astype(np.uint8)
+    moved = np.asarray(to_srgb(Image.fromarray(shades), profile), np.float32) - shades
+    return values + moved * (full_scale / 255)
+
+
 @lru_cache(maxsize=32)
 def _srgb_transform(profile: bytes, mode: str) -> Any:
+    """None if the profile is sRGB, which is told by what it does to colours, since names mislead."""
     from PIL import ImageCms
 
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if "sRGB" in ImageCms.getProfileDescription(source):
-            return None
         # Without its one-pixel cache, a transform can be shared between threads.
         flags = ImageCms.Flags.NOCACHE
-        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
     except (OSError, ImageCms.PyCMSError):
         return None  # viewers, too, show a picture whose profile is broken
+    if mode != "RGB":
+        return transform
+    colours = np.stack(np.meshgrid(*[np.arange(0, 256, 15, dtype=np.uint8)] * 3), axis=-1).reshape(1, -1, 3)
+    change = np.abs(np.asarray(transform.apply(Image.fromarray(colours)), int) - colours).max()
+    return transform if change > _SRGB_TOLERANCE else None
 
 
-def deep_samples(image: Image.Image, content: bytes | None) -> np.ndarray | None:
-    """The upright samples of an image with more than 8 bits, else None.
+def range_problem(values: np.ndarray, levels: tuple[float, float], is_another_type: bool) -> str:
+    """Why these values would leave nothing of the picture under these levels, or an empty text.
 
-    Shaped (height, width, channels): grey, grey and alpha, RGB, or RGBA, with alpha out of 65,535.
+    An image of another type than the model was trained on may have been stretched on its way there. It must fit better.
     """
-    tags = getattr(image, "tag_v2", {})
-    inverted = image.mode == "I;16" and tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
-    in_planes = tags.get(ExifTags.Base.PlanarConfiguration) == _SEPARATE_PLANES
-    if image.mode.startswith(("I", "F")):
-        samples = np.asarray(upright(image))[..., None]
-    elif content and not in_planes and (layout := _DEEP_COLOUR.fullmatch(str(_decoder_arguments(image)[0]))):
-        samples = _deep_colour(content, *layout.groups())
-    elif image.mode != "CMYK" and (
-        16 in tags.get(ExifTags.Base.BitsPerSample, ()) or 65535 in _decoder_arguments(image)
-    ):
-        raise UnreadableImage(
-            "16-bit colour in a layout that would be misread: save it as a PNG or an interleaved TIFF"
-        )
+    black, white = levels
+    width, (low, high) = white - black, (values.min(), values.max())
+    if low > white + _RANGE_TOLERANCE * width or high < black - _RANGE_TOLERANCE * width:
+        extent = "wholly"
+    elif is_another_type and np.mean((values > white + width) | (values < black - width)) > _STRAY_SHARE:
+        extent = "far"
     else:
-        return None
-    if (clear := image.info.get("transparency")) is not None:
-        samples = np.dstack([samples, 65535 * (samples != np.array(clear)).any(axis=2)])
-    return 65535 - samples if inverted else samples
-
-
-def _decoder_arguments(image: Image.Image) -> tuple[Any, ...]:
-    tiles = getattr(image, "tile", None)
-    arguments = tiles[0].args if tiles else None
-    return arguments if isinstance(arguments, tuple) else (arguments,)
-
-
-def _deep_colour(content: bytes, bands: str, order: str) -> np.ndarray:
-    """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it yields the low one."""
-
-    def decode(raw_mode: str) -> np.ndarray:
-        image: Any = open_image(content)
-        image.tile = [
-            tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
-            for tile in image.tile
-        ]
-        return np.asarray(upright(image)).astype(np.uint16)
-
-    if bands == "LA":
-        both = decode("RGBA")
-        return both[..., 0::2] << 8 | both[..., 1::2]
-    is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
-    return decode(f"{bands};16{order}") << 8 | decode(f"{bands};16{'L' if is_big_endian else 'B'}")
-
-
-def usual_levels(brightest: float) -> tuple[float, float]:
-    """Black and white for a deep image when no range was fitted: the smallest usual scale that holds it."""
-    return 0.0, next((top for top in (1.0, 255.0, 4095.0, 65535.0) if brightest <= top), brightest)
+        return ""
+    converted = ", at the bit depth of the training images," if is_another_type else ""
+    return f"its values{converted} are {low:g} to {high:g}: {extent} outside the model's range, {black:g} to {white:g}"

@@ -1,39 +1,22 @@
 import io
 import struct
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, cnn, config, picture, probabilities, save
-from PIL import Image, ImageCms
+from helpers import ROOT, cnn, config, picture, probabilities, process, save
+from PIL import Image
+from pixel_helpers import SMALL, deep_png, gap, photo, red_for_blue_profile, srgb_profile, tiff
 
 import cnncli
 from cnncli import UnreadableImage
 from cnncli.runtime.pixels import Preprocessing, load
 
-SMALL = Preprocessing(12, 16)
 # What must be done to an upright picture for each EXIF orientation to show it upright again.
 STORED_AS = {1: None, 2: Image.FLIP_LEFT_RIGHT, 3: Image.ROTATE_180, 4: Image.FLIP_TOP_BOTTOM, 5: Image.TRANSPOSE,
              6: Image.ROTATE_90, 7: Image.TRANSVERSE, 8: Image.ROTATE_270}  # fmt: skip
-
-
-def photo(size=(203, 117)):
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)).resize(size)
-
-
-def gap(source, expected, preprocessing=SMALL):
-    wanted = load(expected, preprocessing).pixels if isinstance(expected, Image.Image) else expected
-    return np.abs(load(source, preprocessing).pixels.astype(int) - wanted).max()
-
-
-def deep_png(samples, colour_type):
-    def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-    header = struct.pack(">IIBBBBB", samples.shape[1], samples.shape[0], 16, colour_type, 0, 0, 0)
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF"])
@@ -44,7 +27,7 @@ def test_formats_load_whatever_their_extension(kind):
 
 
 def test_heic_loads():
-    """The file is photo((64, 48)), encoded once with libheif: the decoder that we depend on cannot write."""
+    """The file is photo((64, 48)), encoded with libheif."""
     assert gap(ROOT / "tests/fixtures/photo.heic", photo((64, 48))) <= 8
 
 
@@ -82,13 +65,19 @@ def test_modes_load_as_a_viewer_shows_them():
     assert gap(save(Image.new("1", (9, 9), 1), "bits.png"), 255) == 0
 
 
-def test_a_colour_profile_is_applied():
-    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
-    red, blue = profile.index(b"rXYZ"), profile.index(b"bXYZ")
-    profile[red], profile[blue] = profile[blue], profile[red]  # a profile in which red and blue change places
-    renamed = bytes(profile).replace("sRGB".encode("utf-16-be"), "swap".encode("utf-16-be"))
-    assert gap(save(Image.new("RGB", (9, 9), "red"), "a.png", icc_profile=renamed), (0, 0, 255)) <= 2
-    assert gap(save(Image.new("RGB", (9, 9), "red"), "b.png", icc_profile=b"broken"), (255, 0, 0)) == 0
+def test_a_colour_profile_goes_by_its_content_at_any_bit_depth():
+    red, swapped = Image.new("RGB", (9, 9), "red"), red_for_blue_profile()
+    assert gap(save(red, "a.png", icc_profile=swapped), (0, 0, 255)) <= 2
+    assert gap(save(red, "b.png", icc_profile=b"broken"), (255, 0, 0)) == 0
+    renamed = srgb_profile().replace("sRGB".encode("utf-16-be"), "mine".encode("utf-16-be"))
+    assert gap(save(photo(), "c.png", icc_profile=renamed), photo()) == 0
+    deep = np.asarray(red) * np.uint16(257)
+    for source in (
+        deep_png(deep, 2, swapped),
+        tiff("a.tif", np.asarray(red) / 255, photometric="rgb", iccprofile=swapped),
+    ):
+        assert gap(source, (0, 0, 255)) <= 2
+        assert gap(source, (0, 0, 255), Preprocessing(4, 4, levels=(0, 65535), full_scale=65535)) <= 2
 
 
 @pytest.mark.parametrize(("background", "level"), [("white", 255), ("black", 0)])
@@ -110,11 +99,110 @@ def test_deep_images_keep_their_tones():
     ramp = np.linspace(0, 1, 16)[None].repeat(12, 0)
     expected = np.rint(ramp * 255)[..., None]
     assert gap(save((ramp * 65535).astype(np.uint16), "16.png"), expected) <= 1
-    assert gap(save((ramp * 4095).astype(np.uint16), "12.tif"), expected) <= 1
+    twelve_bits = Preprocessing(12, 16, levels=(0, 4095))
+    assert gap(save((ramp * 4095).astype(np.uint16), "12.tif"), expected, twelve_bits) <= 1
     assert gap(save(ramp.astype(np.float32), "float.tif"), expected) <= 1
     colour = np.dstack([ramp, ramp * 0, 1 - ramp])
-    assert gap(deep_png(colour * 4095, 2), np.rint(colour * 255)) <= 1
+    assert gap(deep_png(colour * 4095, 2), np.rint(colour * 255), twelve_bits) <= 1
     assert gap(deep_png(1000 + colour * 100, 2), np.rint(colour * 255), Preprocessing(12, 16, levels=(1000, 1100))) <= 3
+
+
+@pytest.mark.parametrize("brightest", [1, 15, 255])
+@pytest.mark.parametrize(
+    "levels", [{}, {"levels": (0, 40000), "full_scale": 65535}, {"levels": (0, 0.7), "full_scale": 1}]
+)
+def test_one_picture_gives_the_same_pixels_at_any_bit_depth(brightest, levels):
+    preprocessing = Preprocessing(12, 16, **levels)
+    colour = np.rint(np.asarray(photo()) * (brightest / 255)).astype(np.uint8)
+    grey = colour[..., 0]
+    hot = (grey / 255).astype(np.float32)
+    hot[0, 0] = 1.001
+    expected = load(grey, preprocessing).pixels
+    for copy in (
+        save(grey * np.uint16(257), "a.png"),
+        save(grey * np.uint16(257), "a.pgm"),
+        grey / 255,
+        grey.astype(int),
+    ):
+        assert gap(copy, expected, preprocessing) <= bool(levels)
+    assert gap(save(hot, "hot.tif"), expected, preprocessing) <= 2
+    for copy in (deep_png(colour * np.uint16(257), 2), tiff("b.tif", colour * np.uint16(257)), colour / 255):
+        assert gap(copy, load(colour, preprocessing).pixels, preprocessing) <= bool(levels)
+
+
+def test_levels_without_a_full_scale_leave_8_bit_images_alone_as_in_format_1():
+    assert gap(photo(), load(photo(), SMALL).pixels, Preprocessing(12, 16, levels=(1000, 3000))) == 0
+
+
+def test_an_image_outside_the_range_is_an_error():
+    ranged = Preprocessing(4, 4, levels=(1000, 3000), full_scale=65535)
+    assert gap(np.full((9, 9), 3040, np.uint16), 255, ranged) == 0
+    for level in (200, 60000):
+        with pytest.raises(
+            UnreadableImage, match=f"{level} to {level}: wholly outside the model's range, 1000 to 3000"
+        ):
+            load(np.full((9, 9), level, np.uint16), ranged)
+    stretched = np.tile(np.arange(256, dtype=np.uint8), (9, 1))  # an export whose darkest shades happen to fit
+    with pytest.raises(UnreadableImage, match="far outside"):
+        load(stretched, Preprocessing(4, 64, levels=(0, 4095), full_scale=65535))
+
+
+def test_arrays_and_tensors_load_in_each_layout_and_type():
+    import torch
+
+    array = np.array(photo())
+    tensor = torch.from_numpy(array).permute(2, 0, 1)
+    for source in (array.astype(np.float32), array.transpose(2, 0, 1), tensor, (tensor / 255).requires_grad_()):
+        assert gap(source, photo()) == 0
+    assert gap((tensor / 255).bfloat16(), photo()) <= 1
+    assert gap(np.ones((5, 5), bool), 255) == 0
+    for source, reason in (
+        (torch.zeros(3, 20, 3), "channels first or last"),
+        (np.zeros((9, 9, 7)), r"must be shaped \(height, width\)"),
+        (np.zeros((0, 9)), "must be shaped"),
+        (np.array([["a"]]), "must be numbers"),
+        (array / 127.5 - 1, "not normalised"),
+        (array * 0.9, r"floats in 0\.\.1"),
+        (array.astype(int) * 16, r"whole numbers in 0\.\.255"),
+        ((array, "cat"), "expected a path, .* not tuple"),
+    ):
+        with pytest.raises(UnreadableImage, match=reason):
+            load(source, SMALL)
+
+
+def test_memory_follows_the_decoded_picture():
+    """One-bit pixels decode to a byte each. Blending them whole in RGBA would take thirteen."""
+    Image.new("1", (9000, 9000)).save("bits.png", transparency=0, compress_level=1)
+    script = """
+import psutil, sys
+from cnncli.runtime.pixels import Preprocessing, load
+before = psutil.Process().memory_info().rss
+assert load("bits.png", Preprocessing(64, 64)).pixels.min() == 255
+if sys.platform == "linux":  # ru_maxrss would count the parent's memory too
+    print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 - before)
+elif sys.platform == "win32":
+    print(psutil.Process().memory_info().peak_wset - before)
+else:
+    print(__import__("resource").getrusage(0).ru_maxrss - before)
+"""
+    assert int(process(sys.executable, "-c", script).stdout) < 3 * 9000**2
+
+
+def test_large_transparent_images_show_no_seams(monkeypatch):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 203, 4), np.uint8))
+    deep, ranged = np.asarray(image) * np.uint16(257), Preprocessing(12, 16, levels=(0, 60000))
+    whole = load(image, SMALL).pixels, load(deep, ranged).pixels
+    for module in ("raster", "tones"):
+        monkeypatch.setattr(f"cnncli.runtime.{module}.STRIP_PIXELS", 2000)
+    assert gap(image, whole[0]) == gap(deep, whole[0]) == gap(deep, whole[1], ranged) == 0
+
+
+def test_only_the_named_formats_are_opened():
+    for kind in ("TGA", "ICO", "PCX", "JPEG2000", "EPS"):
+        with pytest.raises(UnreadableImage, match="not a known image format"):
+            load(save(photo(), "a.png", format=kind), SMALL)
+    with pytest.raises(UnreadableImage, match="not a known image format"):
+        load(b"\0\0\0\x18ftypmp42" + bytes(99), SMALL)  # a video, in the container that HEIC uses too
 
 
 def test_classes_that_differ_only_in_16_bit_level_are_learned_perfectly(quick):
