@@ -11,7 +11,8 @@ from cnncli.config.defaults import PHOTO_SIZE
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config, Settings
 from cnncli.data import lookalikes, splits
-from cnncli.data.images import Images, load_images
+from cnncli.data.fitting import load_fitted
+from cnncli.data.images import Images
 from cnncli.data.manifest import Sample, encode, sorted_classes
 from cnncli.layers.options import pair
 from cnncli.runtime.errors import UserError
@@ -77,8 +78,8 @@ def check(source: ConfigSource, *, overrides: Overrides = (), labels: bool = Tru
     is_data = isinstance(source, str | os.PathLike) and not loading.is_config(source)
     setup: Setup[Settings] = data_only(source, changes) if is_data else resolve(source, changes)  # type: ignore[arg-type]
     samples, data = setup.manifest.labelled, setup.config.data
-    thumbnails = Preprocessing(lookalikes.SIDE, lookalikes.SIDE, background=data.background)
-    images = load_images([sample.path for sample in samples], thumbnails)
+    thumbnails = data.preprocessing(lookalikes.SIDE).squashed(lookalikes.SIDE)
+    images = load_fitted(samples, thumbnails, data)
     readable = np.setdiff1d(np.arange(len(samples)), list(images.errors))
     classes = sorted_classes(label for sample in samples for label in sample.labels)
     encoded = encode(samples, task := setup.manifest.task(classes))

@@ -38,7 +38,8 @@ Run that in this folder. It should print what reference.json holds, to within 0.
     for answer in Predictor(OnnxEngine("model.onnx")).predict(["photo.jpg"]):
         print(answer.label, answer.probabilities)
 
-HEIC photos also need `pip install pi-heif`.
+HEIC photos also need `pip install pillow-heif` (whose wheels are under the GPLv2), DICOM files `pydicom`, and
+multi-band TIFFs `tifffile imagecodecs`.
 """
 
 PathLike = str | os.PathLike[str]

@@ -1,14 +1,15 @@
 """A manifest made ready for training: decoded, cleared of unreadable files, and split."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from cnncli.config.data import Data
 from cnncli.config.data.splits import DEFAULT_VAL
 from cnncli.data import splits
-from cnncli.data.images import Images, load_images
+from cnncli.data.fitting import load_as_before, load_fitted
+from cnncli.data.images import Images
 from cnncli.data.layouts.folders import EXPECTED_LAYOUT
 from cnncli.data.manifest import SPLITS, Manifest, Sample, encode, sorted_classes
 from cnncli.runtime.errors import UserError, listed
@@ -26,6 +27,7 @@ class Earlier:
 
     classes: list[str] = field(default_factory=list)
     splits: Mapping[str, Set[str]] = field(default_factory=dict)  # each one's hashes and fingerprints
+    is_resumed: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,12 @@ def prepare(
     encode(
         [s for s in samples if s.split != "train"], listed_task := training_task(manifest)
     )  # refuses unknown classes
-    images = load_images([sample.path for sample in samples], preprocessing)
+    known = {name for names in earlier.splits.values() for name in names}
+    images = (
+        load_as_before(samples, preprocessing, known)
+        if earlier.is_resumed
+        else load_fitted(samples, preprocessing, data)
+    )
     _report_unreadable(images)
     readable = np.ones(len(samples), bool)
     readable[list(images.errors)] = False
@@ -87,13 +94,6 @@ def prepare(
     _split_automatically(place, task.strata(targets), group_id, _pinned(images, group_id, earlier), data, seed)
     rows = {name: np.flatnonzero(place == number) for number, name in enumerate(SPLITS)}
 
-    levels = images.facts["levels"][rows["train"]]
-    if preprocessing.levels is None and not np.isnan(levels).all():
-        # Quantiles, so that a few burnt-out images do not squeeze all the others into the darkest shades.
-        black = float(np.nanquantile(levels[:, 0], 0.01, method="lower"))
-        white = float(np.nanquantile(levels[:, 1], 0.99, method="higher"))
-        log.info(f"Images with more than 8 bits are read from {black:g} (black) to {white:g} (white).")
-        images = load_images(images.paths, replace(preprocessing, levels=(black, max(white, black + 1e-3))))
     dataset = Dataset(samples, task, targets, images, group_id, rows)
     _report_splits(dataset, data)
     return dataset

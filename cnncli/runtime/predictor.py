@@ -11,7 +11,7 @@ from .card import Card
 from .engine import PROBABILITIES, Engine, OnnxEngine, Outputs
 from .errors import UnreadableImage, UserError
 from .parallel import THREADS, batched, map_ahead
-from .pixels import Source, load
+from .pixels import Source, each_image, load
 from .prediction import Prediction
 from .task import Thresholds
 
@@ -116,7 +116,7 @@ class Predictor:
             rows = ({name: values[row] for name, values in outputs.items()} for row in range(len(readable)))
             return [(path, pixels if isinstance(pixels, str) else next(rows)) for path, pixels in batch]
 
-        decoded = map_ahead(self._decode, batched(_each(images), chunk), ahead=min(2 * THREADS, room // chunk - 1))
+        decoded = map_ahead(self._decode, batched(each_image(images), chunk), ahead=min(2 * THREADS, room // chunk - 1))
         batches = batched(chain.from_iterable(decoded), batch_size)
         return chain.from_iterable(self.engine.map(run, batches, max(0, room // batch_size - 1)))
 
@@ -130,9 +130,3 @@ class Predictor:
             except UnreadableImage as error:
                 decoded.append((path, str(error)))
         return decoded
-
-
-def _each(images: Source | Iterable[Source]) -> Iterable[Source]:
-    """One image or many, as many. An array or a tensor holds many if it has four axes."""
-    is_one = getattr(images, "ndim", 4) != 4 or isinstance(images, str | bytes) or not isinstance(images, Iterable)
-    return [images] if is_one else images  # type: ignore[list-item, return-value]

@@ -11,12 +11,10 @@ import numpy as np
 from cnncli.config import defaults
 from cnncli.config.schema import Data, Settings, Train
 from cnncli.data.dataset import training_task
-from cnncli.data.images import decode_all
+from cnncli.data.fitting import glance
 from cnncli.data.manifest import Manifest, encode
 from cnncli.layers.options import pair
-from cnncli.runtime.errors import UserError
 from cnncli.runtime.parallel import CORES
-from cnncli.runtime.pixels import Preprocessing
 from cnncli.support import machine
 from cnncli.support.text import counted, duration
 
@@ -68,15 +66,13 @@ class Choice:
     plan: str
 
 
-def survey(manifest: Manifest) -> Survey:
+def survey(manifest: Manifest, data: Data) -> Survey:
     task, samples = training_task(manifest), manifest.labelled
     training = [sample for sample in samples if sample.split == "train"]
-    paths = [samples[row].path for row in np.random.default_rng(0).permutation(len(samples))[:64]]
+    some = [samples[row] for row in np.random.default_rng(0).permutation(len(samples))[:64]]
     started = time.perf_counter()
-    looks = [image for image in decode_all(paths, Preprocessing(64, 64), "Looking") if image.pixels is not None]
-    seconds = (time.perf_counter() - started) / len(paths) * len(samples)
-    if not looks:
-        raise UserError(f"None of {len(paths)} images tried is readable, such as {paths[0]}. `cnn check` says why.")
+    looks = glance(some, data, 64)
+    seconds = (time.perf_counter() - started) / len(some) * len(samples)
     return Survey(
         images=len(samples),
         training=len(training),

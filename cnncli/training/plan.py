@@ -6,7 +6,6 @@ from enum import Enum, auto
 from cnncli.config import defaults
 from cnncli.config.schema import DEFAULT_SIZE, Config
 from cnncli.data.dataset import Dataset
-from cnncli.layers.options import pair
 from cnncli.nn import backbones
 from cnncli.nn.device import choose_precision
 from cnncli.nn.losses import Loss, loss_for
@@ -46,10 +45,10 @@ def with_size(config: Config) -> Config:
     return config.changed(data={"size": config.data.size or default})
 
 
-def preprocessing_for(config: Config) -> Preprocessing:
+def preprocessing_for(config: Config, earlier: Preprocessing | None = None) -> Preprocessing:
     data = with_size(config).data
     resample = backbones.settings_of(config.backbone).interpolation if config.backbone else "bilinear"
-    return Preprocessing(*pair(data.size or DEFAULT_SIZE), data.color, data.resize, data.background, resample)
+    return data.preprocessing(data.size or DEFAULT_SIZE, resample, earlier)
 
 
 def plan_run(config: Config, network: Network, dataset: Dataset, group: ProcessGroup) -> RunPlan:

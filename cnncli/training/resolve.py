@@ -88,7 +88,7 @@ def chosen_for(
     backbone = loading.backbone_named(of_model)
     scratch = scratch or ("model" in of_model and not backbone)
     with given.locating():
-        choice = choose(survey(given.manifest), given.config, device, scratch, backbone)
+        choice = choose(survey(given.manifest, given.config.data), given.config, device, scratch, backbone)
     log.info(choice.plan)
     document = loading.override(loading.with_defaults(given.document, choice.values), of_model)
     return Setup(document, loading.validate(document), given.manifest), choice.plan
@@ -123,7 +123,7 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
             for key in keys
             if getattr(getattr(wanted.config, section), key) in (None, "auto")
         }
-        for section, keys in (("data", ["size"]), ("train", _SETTLED_AT_START))
+        for section, keys in (("data", ["size", "background"]), ("train", _SETTLED_AT_START))
     }
     config = wanted.config.changed(**left_open).model_copy(update={"sweep": None})
     before, after = (loading.flattened(loading.to_values(side)) for side in (stored, config))

@@ -39,7 +39,7 @@ def train_run(
     check_memory(config, plan_layers(config.model, config.input_shape, training_task(manifest)), group)
     if (backbone := config.backbone) and not (checkpoint or parent):
         group.from_main(lambda: backbones.weights_file(backbone))
-    dataset = dataset_for(run, config, manifest, checkpoint, parent, group)
+    dataset = dataset_for(run, config, manifest, checkpoint.card if checkpoint else None, parent, group)
 
     layers = plan_layers(config.model, config.input_shape, dataset.task)  # unreadable files may have cost a class
     # The other processes get their weights from the main one when the first step begins.

@@ -135,9 +135,11 @@ def test_a_resumed_fp16_run_takes_up_its_loss_scale(pets):
     def scaler(run):
         return {name: float(value) for name, value in load_file(run.checkpoint_file).items() if "scaler." in name}
 
-    values = config(pets, ["flatten"], precision="fp16", epochs=1, batch_size=2)
+    values = config(
+        pets, ["flatten"], precision="fp16", epochs=1, batch_size=1
+    )  # single images overflow the first scale
     unbroken = cnncli.train(values)
-    with at_step(15, lambda _: signal.raise_signal(signal.SIGINT)), pytest.raises(cnncli.Interrupted):
+    with at_step(40, lambda _: signal.raise_signal(signal.SIGINT)), pytest.raises(cnncli.Interrupted):
         cnncli.train(values, out="broken")
     assert scaler(Run(Path("broken")))["scaler.scale"] < 2**16  # it has overflowed, so a new scaler would differ
     assert scaler(cnncli.train(resume="broken")) == scaler(unbroken)
