@@ -47,7 +47,7 @@ def outcome(run: Path) -> tuple:
 
 
 def stage(run: Path) -> str:
-    if list(run.glob("*.partial")):
+    if list(run.glob("*-partial")):
         return "during a save"
     reached = {
         "result.json": "after the end",

@@ -15,13 +15,15 @@ from cnncli import runtime
 from cnncli.analysis.evaluate import score_samples
 from cnncli.data.images import decode_all
 from cnncli.data.tree import find_images
-from cnncli.runs.model import ModelSource, find_model
+from cnncli.runs.folder import Run
+from cnncli.runs.model import ModelSource, find_model, onnx_output
 from cnncli.runs.split_file import Line, read_split
 from cnncli.runtime.card import Card
 from cnncli.runtime.engine import OnnxEngine
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.runtime.predictor import Predictor
 from cnncli.support import files
+from cnncli.support.outputs import Output, protecting_inputs
 
 _CHECK_IMAGES, _CALIBRATION_IMAGES = 16, 128
 
@@ -62,6 +64,7 @@ class Exported:
     scored_images: int = 0
 
 
+@protecting_inputs()
 def export(
     model: ModelSource = None,
     *,
@@ -70,6 +73,7 @@ def export(
     int8: bool = False,
     max_drop: float = 1.0,
     images: PathLike | None = None,
+    force: bool = False,
 ) -> Exported:
     """Write an ONNX file, checked against the torch model on real images.
 
@@ -80,10 +84,11 @@ def export(
         int8: Quantise, calibrating on the run's training images and scoring on its validation images.
         max_drop: Refuse an int8 model that loses more than this many points.
         images: Images to check on, in place of the run's own.
+        force: Replace a file that is no earlier export, or write into a folder that holds files.
     """
     found = find_model(model, "cpu")
     lines, card = read_split(found.run) if found.run else [], found.card
-    target = _target(found.file, out, bundle, int8)
+    target = _target(found.file, out, bundle, int8, force)
     held_out = [line for line in lines if line.split == "val"] or [line for line in lines if line.split == "test"]
     if int8 and not held_out:
         raise UserError("--int8 needs the model's run, with validation images to measure the loss on.")
@@ -92,7 +97,7 @@ def export(
     )
     pixels = _some_pixels(paths, card, _CHECK_IMAGES)
     content, difference = found.to_onnx(pixels, is_exact=not int8)
-    result = Exported(target, difference, len(pixels))
+    result = Exported(target.path, difference, len(pixels))
     if int8:
         from cnncli.nn.quantize import quantize
 
@@ -104,26 +109,26 @@ def export(
                 f"int8 loses {drop:.1f} points ({before.score:.1%} to {after.score:.1%} on {len(held_out):,} images), "
                 f"over the {max_drop:g} allowed, so nothing was written. --max-drop {np.ceil(drop):g} accepts that."
             )
-        result = Exported(target, difference, len(pixels), before, after, len(held_out))
-    files.write(target, content)
+        result = Exported(target.path, difference, len(pixels), before, after, len(held_out))
     if bundle:
-        _complete_bundle(target)
+        _write_bundle(target, content)
+    else:
+        target.write(content)
     return result
 
 
-def _target(weights: Path, out: PathLike | None, bundle: PathLike | None, int8: bool) -> Path:
+def _target(weights: Path, out: PathLike | None, bundle: PathLike | None, int8: bool, force: bool) -> Output:
     if bundle:
         if out:
             raise UserError("--bundle names where the model goes, so it takes no --out.")
-        if Path(bundle).is_file() or (Path(bundle).exists() and any(Path(bundle).iterdir())):
-            raise UserError(f"{bundle} exists already, and is never overwritten. Name a new folder.")
-        return Path(bundle, "model.onnx")
-    target = Path(out) if out else weights.with_suffix(".int8.onnx" if int8 else ".onnx")
-    if target.suffix.lower() != ".onnx":
-        raise UserError(f"--out must end in .onnx, and {target} does not.")
-    if int8 and target.resolve() == weights.with_suffix(".onnx").resolve():
-        raise UserError(f"{target} is the run's own full-precision export. Give the int8 file another name.")
-    return target
+        if Path(bundle).is_file() or (Path(bundle).exists() and any(Path(bundle).iterdir()) and not force):
+            raise UserError(f"{bundle} exists already. Name a new folder, or write into it with --force.")
+    usual = weights.with_suffix(".int8.onnx" if int8 else ".onnx")
+    path = Path(bundle, "model.onnx") if bundle else Path(out or usual)
+    is_usual, run = path.resolve() == usual.resolve(), Run(path.parent)
+    if run.exists and (bundle or (path.name == run.onnx_file.name and not is_usual)):
+        raise UserError(f"{path} is a run's own full-precision export. Give this one another name.")
+    return onnx_output(path, force or (is_usual and run.exists))  # there it may be damaged, and is ours all the same
 
 
 def _some_pixels(paths: list[str], card: Card, count: int) -> np.ndarray:
@@ -144,13 +149,24 @@ def _measure(content: bytes, lines: list[Line], pixels: np.ndarray) -> Measured:
     return Measured(len(content), done / (time.perf_counter() - started), score)
 
 
-def _complete_bundle(model: Path) -> None:
-    folder = model.parent
-    shutil.copytree(Path(runtime.__file__).parent, folder / "predictor", ignore=shutil.ignore_patterns("__pycache__"))
-    files.write(folder / "requirements.txt", "numpy>=2\nonnxruntime>=1.20\npillow>=11.3\n")
-    files.write(folder / "README.md", _BUNDLE_README)
-    # Generated, so that no one's training image travels with the model.
-    colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
-    Image.fromarray(colours).resize((320, 240)).save(folder / "reference.png")
-    (answer,) = Predictor(OnnxEngine(model)).predict(folder / "reference.png")
-    files.write(folder / "reference.json", json.dumps(answer.to_json() | {"path": "reference.png"}) + "\n")
+def _write_bundle(model: Output, content: bytes) -> None:
+    """It is put together under another name, so that a failure leaves no half of it."""
+    folder = model.path.parent.absolute()
+    partial = folder.with_name(folder.name + files.PARTIAL)
+    try:
+        package, skipped = Path(runtime.__file__).parent, shutil.ignore_patterns("__pycache__")
+        shutil.copytree(package, partial / "predictor", ignore=skipped, dirs_exist_ok=True)
+        onnx_output(partial / model.path.name, force=True).write(content)
+        files.write(partial / "requirements.txt", "numpy>=2\nonnxruntime>=1.20\npillow>=11.3\n")
+        files.write(partial / "README.md", _BUNDLE_README)
+        # Generated, so that no one's training image travels with the model.
+        colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+        Image.fromarray(colours).resize((320, 240)).save(partial / "reference.png")
+        (answer,) = Predictor(OnnxEngine(content)).predict(partial / "reference.png")
+        files.write(partial / "reference.json", json.dumps(answer.to_json() | {"path": "reference.png"}) + "\n")
+        if folder.exists():
+            files.move_into(partial, folder)
+        else:
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Writing a commented config that suits some data."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -7,8 +8,7 @@ from pathlib import Path
 from cnncli.config import loading, reference
 from cnncli.config.data.reading import NAMED_DATA
 from cnncli.config.loading import Overrides
-from cnncli.runtime.errors import UserError
-from cnncli.support import files
+from cnncli.support.outputs import Output, protecting_inputs, write_all
 from cnncli.support.text import printable
 from cnncli.training.resolve import chosen_for
 
@@ -23,6 +23,7 @@ _AUGMENT_HINT = """
 """
 
 
+@protecting_inputs()
 def init(
     data: str | os.PathLike[str],
     out: str | os.PathLike[str] = "config.yaml",
@@ -30,6 +31,7 @@ def init(
     scratch: bool = False,
     overrides: Overrides = (),
     device: str = "auto",
+    force: bool = False,
 ) -> Path:
     """Write the config that `train` would choose for this data, and beside it a JSON Schema for editors.
 
@@ -39,10 +41,12 @@ def init(
         scratch: Choose a stack of layers, in place of a pretrained backbone.
         overrides: Settings to replace, as in `train`.
         device: auto, cpu, cuda, cuda:N or mps.
+        force: Replace the file, if it exists.
     """
     out = Path(out)
-    if out.exists():
-        raise UserError(f"{out} exists already, and is never overwritten. Name another file in --out.")
+    # A config is there to be edited, so not even an earlier one of ours is replaced.
+    config_file = Output(out, "config", force, recognize=lambda _: False)
+    schema_file = Output(out.with_name(SCHEMA_NAME), "schema", force, recognize=lambda text: b'"Layer": {' in text)
     setup, plan = chosen_for(data, loading.parse_overrides(overrides), device, scratch)
     config, given = setup.config, setup.document.values
     checked = loading.to_values(config)
@@ -57,6 +61,6 @@ def init(
             values["data"]["path"] = Path(os.path.relpath(config.data.path or "", out.absolute().parent)).as_posix()
     header = [f"yaml-language-server: $schema={SCHEMA_NAME}", *plan.splitlines()]
     text = "".join(f"# {printable(line)}\n" for line in header) + reference.commented(values)
-    files.write_json(out.with_name(SCHEMA_NAME), reference.json_schema())
-    files.write(out, text + ("" if "augment" in values else _AUGMENT_HINT))
+    schema = json.dumps(reference.json_schema(), indent=2) + "\n"
+    write_all({schema_file: schema, config_file: text + ("" if "augment" in values else _AUGMENT_HINT)})
     return out

@@ -5,14 +5,13 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
 from cnncli.data.tree import find_images
 from cnncli.runs.model import LARGE_JOB, Model, ModelSource, find_model
 from cnncli.runtime.prediction import Prediction
-from cnncli.support.files import unused_names
+from cnncli.support.files import replacing, unused_names
 
 _UNSAFE_IN_A_NAME = re.compile(r'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))', re.I)
 
@@ -50,10 +49,10 @@ def copy_sorted(prediction: Prediction, folder: Path) -> None:
     labels = [prediction.label or "unsure"] if prediction.labels is None else prediction.labels or ["no label"]
     for label in labels:
         place = folder / _UNSAFE_IN_A_NAME.sub("_", label)
-        place.mkdir(parents=True, exist_ok=True)
         for target in unused_names(place / os.path.basename(prediction.path), keep_suffix=True):
-            with suppress(FileExistsError), open(prediction.path, "rb") as source, target.open("xb") as copy:
-                shutil.copyfileobj(source, copy)
+            if not os.path.lexists(target):
+                with open(prediction.path, "rb") as source, replacing(target) as copy:
+                    shutil.copyfileobj(source, copy)
                 break
             if target.is_file() and filecmp.cmp(prediction.path, target, shallow=False):
                 break

@@ -4,7 +4,6 @@ Commands import the API as they run, so that `--help` and mistakes come back at 
 """
 
 import atexit
-import errno
 import gc
 import io
 import os
@@ -15,8 +14,11 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+from cnncli.cli.printing import ReaderGone
 from cnncli.runtime.errors import CnnError, UserError
+from cnncli.support.outputs import protecting_inputs
 from cnncli.support.progress import log, reporting
 
 app = typer.Typer(
@@ -50,23 +52,18 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**options: Any) -> None:
-        with reporting():
+        with reporting(), protecting_inputs():
             try:
                 command(**options)
-                sys.stdout.flush()
+                return
+            except ReaderGone:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
                 return
             except KeyboardInterrupt as interrupt:
                 message, status = str(interrupt) or "Stopped.", 130
             except CnnError as error:
                 message, status = f"Error: {error}", 2 if isinstance(error, UserError) else 1
             except OSError as error:
-                # The reader has had enough, as with `| head`. Windows calls that an invalid argument.
-                if (
-                    error.errno in (errno.EPIPE, errno.EINVAL if os.name == "nt" else errno.EPIPE)
-                    and not error.filename
-                ):
-                    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-                    return
                 message, status = f"Error: {error.strerror or error}: {error.filename or ''}".rstrip(": "), 1
             log.error(message)
         raise typer.Exit(status)
@@ -74,9 +71,16 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if sum(word.partition("=")[0] == "--model" for word in args) > 1:  # the parser would keep the last in silence
+            ctx.fail("--model is given twice. To compare two models: cnn compare RUN RUN")
+        return super().parse_args(ctx, args)
+
+
 _COMMANDS = "train evaluate predict init summary preview check explain similar export sweep runs cache"
 for _name in _COMMANDS.split():  # each is the function of that name in the module of that name
-    app.command()(_with_exit_status(getattr(import_module(f"cnncli.cli.{_name}"), _name)))
+    app.command(cls=_Command)(_with_exit_status(getattr(import_module(f"cnncli.cli.{_name}"), _name)))
 
 
 def main() -> None:

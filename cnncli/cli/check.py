@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,14 +7,15 @@ from cnncli.cli.options import (
     UNREADABLE_INPUTS,
     AsListFormat,
     Device,
+    Force,
     ListFormat,
     SetData,
 )
-from cnncli.cli.printing import begin_csv, say, say_json
+from cnncli.cli.printing import say, say_csv, say_json
 from cnncli.runs.folder import RUNS
-from cnncli.runtime.errors import UserError, listed
+from cnncli.runtime.errors import listed
+from cnncli.support.outputs import Output, write_all
 from cnncli.support.progress import log
-from cnncli.support.text import csv_line
 
 _MOST_IN_THE_TERMINAL = 3
 
@@ -29,24 +29,21 @@ def check(
     ] = None,
     set_: SetData = None,
     device: Device = "auto",
+    force: Force = False,
     form: AsListFormat = ListFormat.text,
 ) -> None:
     """Find unreadable files, duplicates, leaks and wrong labels."""
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--out must end in .html, and {out} does not.")
+    page = Output(out, "page of findings", force, (".html", ".htm"))
+    listing = Output(exclude_list, "exclude list", force) if exclude_list else None
     from cnncli.analysis.check import KINDS, check
-    from cnncli.support import files
 
     found = check(source, overrides=set_ or (), labels=labels, device=device)
-    files.write(out, found.page(f"Check of {source}"))
-    if exclude_list:
-        files.write(exclude_list, found.exclude_list())
+    write_all({page: found.page(f"Check of {source}")} | ({listing: found.exclude_list()} if listing else {}))
     if form is ListFormat.json:
         say_json({**vars(found), "page": out})
     elif form is ListFormat.csv:
-        begin_csv()
         rows = [(n, f.kind, path, f.detail) for n, f in enumerate(found.findings, 1) for path in f.paths or [""]]
-        sys.stdout.writelines(map(csv_line, [("finding", "kind", "path", "detail"), *rows]))
+        say_csv([("finding", "kind", "path", "detail"), *rows])
     else:
         say(*found.sentences())
         for kind, (title, advice) in KINDS.items():

@@ -8,6 +8,7 @@ from cnncli.cli.options import (
     UNREADABLE_INPUTS,
     AsFormat,
     Device,
+    Force,
     Format,
     MinConfidence,
     Model,
@@ -17,6 +18,7 @@ from cnncli.cli.options import (
 )
 from cnncli.cli.printing import say, say_json
 from cnncli.runtime.errors import UserError
+from cnncli.support.outputs import Output, write_all
 from cnncli.support.progress import log
 
 
@@ -42,18 +44,19 @@ def evaluate(
     ] = None,
     set_: SetData = None,
     device: Device = "auto",
+    force: Force = False,
     form: AsFormat = Format.text,
 ) -> None:
     """Score a model on labelled images."""
     from cnncli.analysis.evaluate import evaluate
     from cnncli.cli import scores
     from cnncli.runs.model import find_model
-    from cnncli.runs.report import write_report
-    from cnncli.support import files
+    from cnncli.runs.report import report_page
 
     if out and not (report or robustness):
         raise UserError("--out names the file for --report or --robustness. For a row for each image, use --csv.")
     opened = find_model(model, device)
+    page, chart, rows = _outputs(opened.folder, out, report, robustness, csv, force)
     result = evaluate(
         data,
         model=opened,
@@ -63,22 +66,16 @@ def evaluate(
         thresholds=options.thresholds(threshold, opened.card.task),
         tta=tta,
     )
-    text, fields, written = scores.evaluation_text(result, by_threshold), result.to_json(by_threshold), {}
-    if robustness:
+    text, fields = scores.evaluation_text(result, by_threshold), result.to_json(by_threshold)
+    contents: dict[Output, str | bytes] = {}
+    if chart:
         from cnncli.analysis.robustness import robustness as measure
 
         fields["robustness"] = found = measure(result, opened, tta)
-        written["chart"] = chart = out.with_suffix(".png") if out else opened.folder / "robustness.png"
-        files.write(chart, found.chart())
-        text += "\n\n" + scores.robustness_text(found)
-    if report:
-        written["report"] = page = out.with_suffix(".html") if out else opened.folder / "evaluation.html"
-        write_report(opened, result, page)
-    if csv:
-        if data and csv.exists() and Path(data).exists() and csv.samefile(data):
-            raise UserError(f"--csv would overwrite the labels in {data}.")
-        files.write(csv, result.to_csv())
-        written["csv"] = csv
+        contents[chart], text = found.chart(), f"{text}\n\n{scores.robustness_text(found)}"
+    contents |= ({page: report_page(opened, result)} if page else {}) | ({rows: result.to_csv()} if rows else {})
+    write_all(contents)
+    written = {output.kind: output.path for output in contents}
     if form is Format.json:
         say_json(fields | written)
     else:
@@ -87,3 +84,24 @@ def evaluate(
         log.info(f"Wrote the {kind} to {path}.")
     if result.skipped:
         raise typer.Exit(UNREADABLE_INPUTS)
+
+
+def _outputs(
+    folder: Path, out: Path | None, report: bool, robustness: bool, csv: Path | None, force: bool
+) -> tuple[Output | None, Output | None, Output | None]:
+    """The report, the chart and the CSV file. With both of the first two, `out` names the one whose suffix it has."""
+    out = out.with_suffix(".html" if report else ".png") if out and out.name and not out.suffix else out
+    names_chart = out is not None and robustness and (not report or out.suffix.lower() == ".png")
+    page = out if out and not names_chart else folder / "evaluation.html"
+    chart = out if out and names_chart else folder / "robustness.png"
+    return (
+        Output(page, "report", force, (".html", ".htm")) if report else None,
+        Output(chart, "chart", force, (".png",)) if robustness else None,
+        Output(csv, "csv", force, recognize=_is_rows_file) if csv else None,
+    )
+
+
+def _is_rows_file(content: bytes) -> bool:
+    """By its header. A spreadsheet that saved it again has changed the ends of its lines."""
+    header = content.partition(b"\n")[0]
+    return header.startswith(b"path,label,predicted,correct,seen_in_training,") and header.endswith(b",error")

@@ -4,12 +4,14 @@ import typer
 
 from cnncli.cli.options import (
     AsFormat,
+    Force,
     Format,
     Model,
     OneImage,
     Picture,
 )
-from cnncli.cli.printing import save_picture, say, say_json
+from cnncli.cli.printing import picture_output, save_picture, say, say_json
+from cnncli.support.outputs import protect
 
 
 def explain(
@@ -17,16 +19,19 @@ def explain(
     model: Model = None,
     label: Annotated[str | None, typer.Option("--class", metavar="NAME", help="By default the likeliest.")] = None,
     out: Picture = None,
+    force: Force = False,
     form: AsFormat = Format.text,
 ) -> None:
     """Show where a model looked, and what its layers saw."""
     from cnncli.runs.model import find_model
 
     opened = find_model(model)
+    protect([image])
+    output = picture_output(out or opened.folder / f"explain-{image.stem}.png", "explanation", force)
     from cnncli.analysis.explain import explain
 
     found = explain(image, model=opened, label=label)
-    path = save_picture(found.picture, out or opened.folder / f"explain-{image.stem}.png", image)
+    path = save_picture(found.picture, output)
     if form is Format.json:
         grid = found.grid and {"layer": found.grid.layer, "values": found.grid.values.tolist()}
         return say_json(

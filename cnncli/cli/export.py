@@ -5,6 +5,7 @@ import typer
 
 from cnncli.cli.options import (
     AsFormat,
+    Force,
     Format,
     Model,
 )
@@ -28,6 +29,7 @@ def export(
     images: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Images to check on, in place of the run's.")
     ] = None,
+    force: Force = False,
     form: AsFormat = Format.text,
 ) -> None:
     """Write the model as ONNX, checked against torch."""
@@ -36,7 +38,13 @@ def export(
     from cnncli.api.export import export
 
     result = export(
-        model, out=out, bundle=bundle, int8=int8, max_drop=1.0 if max_drop is None else max_drop, images=images
+        model,
+        out=out,
+        bundle=bundle,
+        int8=int8,
+        max_drop=1.0 if max_drop is None else max_drop,
+        images=images,
+        force=force,
     )
     if form is Format.json:
         return say_json(result)

@@ -6,6 +6,7 @@ import typer
 from cnncli.cli.options import (
     AsFormat,
     Device,
+    Force,
     Format,
     Set,
     Time,
@@ -22,12 +23,13 @@ def init(
     set_: Set = None,
     time: Time = None,
     device: Device = "auto",
+    force: Force = False,
     form: AsFormat = Format.text,
 ) -> None:
     """Write a commented config that suits the data."""
     from cnncli.api.init import init
 
-    path = init(data, out, scratch=scratch, overrides=settings(set_, train_time=time), device=device)
+    path = init(data, out, scratch=scratch, overrides=settings(set_, train_time=time), device=device, force=force)
     if form is Format.json:
         return say_json({"config": path})
     return say(f"Wrote {path}. Next:", f"  {command('cnn', 'train', path)}")

@@ -49,6 +49,7 @@ Threshold = Annotated[
         metavar="CLASS=P", help="Answer CLASS from this probability up. Multi-label: P alone sets all. Repeatable."
     ),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Replace a file that cnn did not write. Inputs are still kept.")]
 Tta = Annotated[bool, typer.Option("--tta", help="Average over the flips that training used.")]
 Picture = Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Where the picture goes (.png or .jpg).")]
 Source = Annotated[

@@ -15,9 +15,9 @@ from cnncli.cli.options import (
     Threshold,
     Tta,
 )
-from cnncli.cli.printing import begin_csv, say_json
+from cnncli.cli.printing import say, say_csv, say_json
 from cnncli.support.progress import Progress, log
-from cnncli.support.text import csv_line, printable
+from cnncli.support.text import printable
 
 if TYPE_CHECKING:
     from cnncli.runtime.card import Card
@@ -50,18 +50,16 @@ def predict(
         paths, min_confidence=min_confidence, thresholds=thresholds, tta=tta, batch_size=batch_size
     )
     if form is ListFormat.csv:
-        begin_csv()
-        sys.stdout.write(csv_line(_csv_header(card, top)))
+        say_csv([_csv_header(card, top)])
     # On a terminal the results themselves show the progress, and a bar would tear through them.
     with Progress("Predicting", count, is_wanted=count != 1 and not sys.stdout.isatty()) as progress:
         for answer in answers:
             if form is ListFormat.json:
                 say_json(answer.to_json(top))
+            elif form is ListFormat.csv:
+                say_csv([_csv_row(answer, card, top)])
             else:
-                sys.stdout.write(
-                    csv_line(_csv_row(answer, card, top)) if form is ListFormat.csv else _line(answer, top)
-                )
-            sys.stdout.flush()
+                say(_line(answer, top))
             if copy_to:
                 copy_sorted(answer, copy_to)
             failures += answer.error is not None
@@ -86,7 +84,7 @@ def _line(answer: "Prediction", top: int | None) -> str:
         words = f"unsure ({shares(answer.top(top or 1))})"
     else:
         words = shares(list(dict.fromkeys([answer.label, *answer.top(top or 1)]))[: top or 1])
-    return printable(f"{answer.path}: {words}") + "\n"
+    return printable(f"{answer.path}: {words}")
 
 
 def _csv_header(card: "Card", top: int | None) -> list[str]:

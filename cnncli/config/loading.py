@@ -19,6 +19,7 @@ from cnncli.config.values import absolute
 from cnncli.layers.base import LAYERS, first_error
 from cnncli.layers.options import ConfigError, Location
 from cnncli.runtime.errors import UserError
+from cnncli.support.outputs import protect
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -47,6 +48,7 @@ def read(source: ConfigSource, changes: Mapping[str, Any]) -> Document:
                 document = parse(file.read(MAX_BYTES + 1), str(source))
         except OSError as error:
             raise UserError(f"Cannot read the config {source}: {error.strerror}.") from None
+        protect([source])
         document.file, folder = Path(source), Path(source).absolute().parent
     if not isinstance(document.values, dict):
         raise UserError(f"{document.name}:1: expected the sections `data:` and `model:`.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,28 @@ class Run:
     @property
     def report_file(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def starting_file(self) -> Path:
+        """Marks a new run until its first checkpoint."""
+        return self.path / ".starting"
+
+    @property
+    def exists(self) -> bool:
+        """Whether cnn made this folder. A config.yaml alone does not show that: projects have one too."""
+        if not self.config_file.is_file():
+            return False
+        if self.starting_file.exists() or self.parts_file.exists():
+            return True
+        with suppress(OSError), self.split_file.open("rb") as file:
+            return b"path,label,hash,split,fingerprint" in file.readline(200).replace(b'"', b"")
+        return False
+
+    @property
+    def own_files(self) -> list[Path]:
+        """Those that only training may write."""
+        made = [self.config_file, self.model_file, self.checkpoint_file, self.split_file, self.metrics_file]
+        return [*made, self.result_file, self.report_file]
 
     @property
     def is_finished(self) -> bool:

@@ -14,8 +14,10 @@ from cnncli.runtime.card import Card
 from cnncli.runtime.engine import Engine, OnnxEngine
 from cnncli.runtime.errors import UserError, unreadable_weights
 from cnncli.runtime.predictor import Predictor
+from cnncli.runtime.seal import ONNX_KIND
 from cnncli.support import machine
 from cnncli.support.files import file_digest
+from cnncli.support.outputs import Output, protect
 from cnncli.support.progress import log
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class Model(Predictor):
     def __init__(self, file: Path, run: Run | None, device: str = "auto") -> None:
         self.file, self.run, self.device = file, run, device
         self.is_onnx = file.suffix.lower() == ".onnx"
+        protect([file, *(run.own_files if run else ())])
         self.job_size: int | None = None  # images; set it before the engine is opened, to get the one that suits
 
     @classmethod
@@ -109,6 +112,10 @@ class Model(Predictor):
                 return engine
         log.warning(f"{file} does not match {self.file.name}, so torch is used. `cnn export` writes it anew.")
         return None
+
+
+def onnx_output(path: Path, force: bool = False) -> Output:
+    return Output(path, ONNX_KIND, force, (".onnx",))
 
 
 ModelSource = str | os.PathLike[str] | Model | None

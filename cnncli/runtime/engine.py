@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from .card import Card
 from .errors import UserError
 from .parallel import CORES, THREADS, Item, Result, map_ahead
+from .seal import ONNX_KEY, ONNX_KIND, is_sealed
 
 INPUT = "images"
 PROBABILITIES, EMBEDDINGS = "probabilities", "embeddings"
@@ -58,6 +60,12 @@ class OnnxEngine:
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
             raise UserError(f"{self.name} is damaged, or is not an ONNX model: {error}") from error
         self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
+        if ONNX_KEY in self.metadata and not is_sealed(
+            source if isinstance(source, bytes) else Path(source).read_bytes(), ONNX_KIND, ".onnx"
+        ):
+            raise UserError(
+                f"{self.name} is damaged, or was changed by another program: it does not match its checksum."
+            )
         self.output_names = [output.name for output in self.session.get_outputs()]
 
     @cached_property

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-PARTIAL = ".partial"
+PARTIAL = ".cnn-partial"  # a name that no file of the user's has
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             time.sleep(0.1)
         partial.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)
+        error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -37,7 +37,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def write(path: Path, content: str | bytes) -> None:
     with replacing(path) as file:
-        file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+        file.write(as_bytes(content))
+
+
+def move_into(source: Path, target: Path) -> None:
+    """Move every file under one folder to the same place under another. That takes no room on the disk."""
+    for file in sorted(path for path in source.rglob("*") if path.is_file()):
+        (moved := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        file.replace(moved)
+
+
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode(errors="surrogateescape") if isinstance(content, str) else content
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from cnncli.data.dataset import Dataset
 from cnncli.data.images import load_images
 from cnncli.runs.folder import Run
-from cnncli.runs.model import Model
-from cnncli.runs.report import write_report
+from cnncli.runs.model import Model, onnx_output
+from cnncli.runs.report import report_page
 from cnncli.runs.split_file import read_split, splits_by_content
 from cnncli.runtime.engine import PROBABILITIES
 from cnncli.runtime.errors import ExportFailed
@@ -45,8 +45,8 @@ def finish_run(trained: Trained) -> None:
     model = Model.of_run(run, trained.device)
     rows = dataset.rows["val"] if len(dataset.rows["val"]) else dataset.rows["train"]
     try:
-        files.write(
-            run.onnx_file, model.to_onnx(dataset.images.take(rows[:: -(-len(rows) // _EXPORT_CHECK_IMAGES)]))[0]
+        onnx_output(run.onnx_file, force=True).write(
+            model.to_onnx(dataset.images.take(rows[:: -(-len(rows) // _EXPORT_CHECK_IMAGES)]))[0]
         )
     except ExportFailed as error:
         log.warning(f"{error}\nPredicting will go through torch, which starts more slowly.")
@@ -56,7 +56,7 @@ def finish_run(trained: Trained) -> None:
         Board(run).picture(
             "val", f"confusion/{shown.split}", charts.confusion(counts, model.classes), trained.state.epoch
         )
-    write_report(model, shown, run.report_file)
+    files.write(run.report_file, report_page(model, shown))
     _write_result(trained, evaluations)
 
 

@@ -17,7 +17,7 @@ from cnncli.training.plan import preprocessing_for
 def dataset_for(
     run: Run, config: Config, manifest: Manifest, resumed: Card | None, parent: Model | None, group: ProcessGroup
 ) -> Dataset:
-    """The decoded and split images. A `resumed` or grown run keeps the classes, splits and preprocessing that it had."""
+    """The decoded and split images. A `resumed` or grown run keeps its classes, splits and preprocessing."""
     earlier, card = Earlier(), resumed or group.from_main(lambda: parent.card if parent else None)
     if card:
         lines = group.from_main(lambda: read_split(Run(parent.folder) if parent and not resumed else run))

@@ -119,7 +119,7 @@ def test_a_full_disk_stops_clearly_with_the_last_model_intact(pets, monkeypatch)
     assert "--resume run" in message
     monkeypatch.setattr(os, "fsync", fsync)
     assert cnncli.load("run").predict(picture(1, 0))[0].label == "dog"
-    assert not list(Path("run").glob("*.partial"))
+    assert not list(Path("run").glob("*partial"))
     assert same_weights(cnncli.train(resume="run"), cnncli.train(config(pets)))
 
 
