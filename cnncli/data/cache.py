@@ -22,7 +22,7 @@ from cnncli.support.progress import log
 DEFAULT_LIMIT_GB = 20
 
 # CNN_CACHE_DIR may be a folder that holds the user's own files too. Only files named like this are counted or deleted.
-_OUR_FILE = re.compile(rf"([0-9a-f]{{16}}-[0-9a-f]{{32}})\.(rows|npz)({re.escape(files.PARTIAL)})?")
+_OUR_FILE = re.compile(rf"([0-9a-f]{{16}}-[0-9a-f]{{32}})\.(rows|npz)({re.escape(files.PARTIAL)}|\.partial)?")
 
 Index = dict[str, np.ndarray]
 

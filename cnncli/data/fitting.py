@@ -43,21 +43,34 @@ def load_as_before(samples: Sequence[Sample], preprocessing: Preprocessing, know
     return replace(images, errors={row: error for row, error in images.errors.items() if not in_use[row]})
 
 
+def fitted_on_a_few(samples: Sequence[Sample], options: PixelOptions, start: Preprocessing) -> Preprocessing:
+    """What `load_fitted` would make of `start`, going by a few images. It caches, prints and refuses nothing."""
+    return _look(samples, options, start)[0]
+
+
 def glance(samples: Sequence[Sample], options: PixelOptions, side: int) -> list[Decoded]:
     """The readable ones among a few images, as RGB squares that are read much as training will read them."""
-    sources, preprocessing = [sample.source for sample in samples], options.preprocessing(side).squashed(side)
-    images = list(decode_all(sources, preprocessing, "Looking"))
-    facts = facts_of(images)
-    rows = _rows_to_fit(samples, facts)
-    try:
-        fitted = _fit(facts["traits"][rows], [samples[row] for row in rows], preprocessing, options)
-    except UserError:
-        fitted = preprocessing  # a few images are too few to refuse the data by
-    if fitted != preprocessing:
-        images = list(decode_all(sources, fitted, "Looking"))
+    _, images = _look(samples, options, options.preprocessing(side).squashed(side))
     if all(image.error for image in images):
         raise UserError(f"None of {len(images)} images tried is readable. {samples[0].path}: {images[0].error}")
     return [image for image in images if not image.error]
+
+
+def _look(
+    samples: Sequence[Sample], options: PixelOptions, start: Preprocessing
+) -> tuple[Preprocessing, list[Decoded]]:
+    images = list(decode_all([sample.source for sample in samples], start, "Looking"))
+    facts = facts_of(images)
+    rows = _rows_to_fit(samples, facts)
+    try:
+        fitted = _fit(facts["traits"][rows], [samples[row] for row in rows], start, options)
+    except UserError:
+        fitted = start  # a few images are too few to refuse the data by
+    if fitted.alpha != start.alpha:
+        return _look(samples, options, fitted)
+    if fitted != start:
+        images = list(decode_all([sample.source for sample in samples], fitted, "Looking"))
+    return fitted, images
 
 
 def _load(samples: Sequence[Sample], preprocessing: Preprocessing) -> Images:

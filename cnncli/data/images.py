@@ -22,6 +22,7 @@ from cnncli.runtime.formats import OPTIONAL_DECODERS, orientation, read_file
 from cnncli.runtime.parallel import THREADS, batched, map_ahead
 from cnncli.runtime.pixels import Picture, Preprocessing, Source, load_clipped, path_of
 from cnncli.support.files import digest
+from cnncli.support.outputs import protect
 from cnncli.support.progress import Progress, log
 
 # On Windows st_ctime is the time of creation, so nothing in `os.stat` shows a change that kept the size and date.
@@ -82,12 +83,14 @@ class Images:
 
 def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, label: str) -> Iterator[Decoded]:
     """Each image in order, without the cache. One with an error has no pixels. `label` names the progress bar."""
+    protect(sources)
     for image in _decode_each(sources, preprocessing, label):
         yield image._replace(pixels=None) if image.error else image
 
 
 def load_images(sources: Sequence[Source], preprocessing: Preprocessing) -> Images:
     """From the cache if no image has changed; else decoding only those that the cache has not seen."""
+    protect(sources)
     shelf = Shelf(f"{_LOADER_VERSION} {PIL.__version__} {preprocessing}", preprocessing.shape, np.uint8)
     rows, index = _survey(sources, preprocessing, shelf)
     entry: Entry | None = shelf.entry(_listing_key(sources), len(sources), rows, index)
