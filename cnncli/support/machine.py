@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from functools import cache
 
+from cnncli.runtime.container import Memory, memory_limits
+
 
 @cache
 def nvidia_gpu() -> str | None:
@@ -17,6 +19,20 @@ def nvidia_gpu() -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return names.partition("\n")[0].strip() or None
+
+
+def memory() -> Memory:
+    """The machine's memory, or the container's if that is less."""
+    import psutil
+
+    whole = psutil.virtual_memory()
+    limits = [Memory(whole.total, whole.available), *memory_limits()]
+    return Memory(min(limit.total for limit in limits), min(limit.available for limit in limits))
+
+
+def local_rank() -> int:
+    """This process's number among those on its machine, which is also its GPU's."""
+    return 0 if (number := rank()) is None else int(os.environ.get("LOCAL_RANK", number))
 
 
 def rank() -> int | None:
