@@ -5,42 +5,84 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from cnncli.nn.pooling import UnevenPoolingAsProducts
 from cnncli.runtime.errors import UserError
+from cnncli.runtime.parallel import CORES
 from cnncli.support import machine
 from cnncli.support.progress import log
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TRIAL_TOLERANCE = 0.01  # a faulty kernel is far further off, and rounding far less
+_ADVICE = "Install a CUDA build that suits the GPU and its driver: https://pytorch.org/get-started/locally/"
 
 
 def choose_device(name: str = "auto") -> torch.device:
+    """A device that has been seen to compute rightly. If a GPU does not, `auto` says why and gives the CPU."""
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
         raise UserError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
-    has_cuda = name in ("cpu", "mps") or torch.cuda.is_available()
-    unusable = ""
-    if not has_cuda and (gpu := machine.nvidia_gpu()):
-        unusable = (
-            f"This machine has a GPU ({gpu}), but the installed torch {torch.__version__} cannot use it. "
-            "Install a CUDA build that suits its driver: https://pytorch.org/get-started/locally/"
-        )
-    if name == "auto":
-        if unusable:
-            log.warning(unusable)
-        name = "cuda" if has_cuda else "mps" if torch.backends.mps.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UserError(unusable or f"There is no {name}: torch sees {torch.cuda.device_count()} CUDA devices.")
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise UserError("There is no mps device: it needs macOS on Apple silicon.")
-    return device
+    device = torch.device(_likeliest_device() if name == "auto" else name)
+    if not (problem := _problem_with(device)):
+        return device
+    if name != "auto" or (machine.rank() is not None and torch.cuda.is_available()):  # processes must not differ
+        raise UserError(problem)
+    log.warning(f"{problem}\nUsing the CPU.")
+    return torch.device("cpu")
+
+
+def _likeliest_device() -> str:
+    if torch.cuda.is_available() or machine.nvidia_gpu():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def _problem_with(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return None
+    if device.type == "mps":
+        if not torch.backends.mps.is_available():
+            return "There is no mps device: it needs macOS on Apple silicon."
+        return (failure := trial_failure(device)) and f"Apple's GPU failed a small trial: {failure}"
+    index, count = machine.local_rank() if device.index is None else device.index, torch.cuda.device_count()
+    if not torch.cuda.is_available() and (gpu := machine.nvidia_gpu()):
+        return f"This machine has a GPU ({gpu}), but the installed torch {torch.__version__} cannot use it. {_ADVICE}"
+    if index >= count:
+        return f"There is no cuda:{index}: torch sees {count} CUDA devices."
+    # A GPU that torch lists may still be one that its build has no kernels for, such as a GTX 1080.
+    failure = trial_failure(torch.device("cuda", index))
+    return failure and f"The GPU cuda:{index} failed a small trial under torch {torch.__version__}: {failure} {_ADVICE}"
+
+
+def trial_failure(device: torch.device) -> str | None:
+    """What goes wrong in a tiny forward and backward pass on this device, compared with the CPU. None if nothing."""
+    try:
+        pairs = list(zip(_trial(device), _trial(torch.device("cpu")), strict=True))
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".") + "."
+    if all((found - wanted).norm() <= _TRIAL_TOLERANCE * wanted.norm() for found, wanted in pairs):
+        return None
+    return "its results differ from the CPU's."
+
+
+def _trial(device: torch.device) -> list[Tensor]:
+    """Logits and gradients. The numbers come from a generator of their own, which leaves the caller's seed alone."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.inference_mode(False), full_precision(), torch.enable_grad():
+        shapes = (4, 3, 8, 8), (8, 3, 3, 3), (8,), (3, 8)
+        images, *weights = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
+        filters, scale, output = (weight.requires_grad_() for weight in weights)
+        maps = functional.batch_norm(functional.conv2d(laid_out(images), filters), None, None, scale, training=True)
+        logits = functional.linear(functional.silu(maps).mean((2, 3)), output)
+        gradients = torch.autograd.grad(logits.log_softmax(1)[:, 0].sum(), weights)
+    return [tensor.detach().cpu() for tensor in (logits, *gradients)]
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -68,15 +110,33 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 @contextmanager
 def full_precision() -> Iterator[None]:
     """No gradients, and no TF32, in which CUDA would otherwise run 32-bit convolutions."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    # Not `allow_tf32`, which raises or does nothing once any caller has set one of these.
+    backends: Any = torch.backends
+    settings = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
+    before = [setting.fp32_precision for setting in settings]
     try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
         with torch.no_grad():
             yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = precision
+
+
+def portable_pooling(device: torch.device) -> AbstractContextManager[Any]:
+    """For a backbone's forward pass, whose adaptive pooling the device may lack."""
+    return UnevenPoolingAsProducts() if device.type == "mps" else nullcontext()
+
+
+def has_fused_adam(device: torch.device) -> bool:
+    """On MPS, older versions of torch ignore the loss scale in fused Adam, and step on overflowed gradients."""
+    return device.type in ("cpu", "cuda")
 
 
 def tune_for_training(device: torch.device) -> None:
+    if torch.get_num_threads() > CORES and "OMP_NUM_THREADS" not in os.environ:  # torch does not see a CPU quota
+        torch.set_num_threads(CORES)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         torch.backends.cudnn.benchmark = True
@@ -93,20 +153,30 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return machine.memory().available
     torch.cuda.empty_cache()  # or what an earlier trial has released would count as used
     return torch.cuda.mem_get_info(device)[0]
 
 
 def to_device(module: nn.Module, device: torch.device) -> nn.Module:
-    """Channels-last, which is faster on CPUs and CUDA. MPS has had faults in its backward pass."""
-    layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
-    return module.to(device).to(memory_format=layout)  # type: ignore[call-overload]
+    return module.to(device).to(memory_format=memory_format(device))  # type: ignore[call-overload]
+
+
+def laid_out(images: Tensor) -> Tensor:
+    """A batch in the memory layout that `to_device` gives the weights on its device."""
+    return images.contiguous(memory_format=memory_format(images.device))
+
+
+def memory_format(device: torch.device) -> torch.memory_format:
+    """Channels-last is faster on CPUs and CUDA. On MPS, older torch gets BatchNorm's gradient wrong in it."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on a device. An ordinary copy to CUDA would wait for all the work that is queued there."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    """The tensor on a device. Only from pinned memory does a copy to CUDA never wait for the work queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def resident_copy(pixels: np.ndarray, device: torch.device) -> Tensor | None:
@@ -125,7 +195,8 @@ def as_images(pixels: np.ndarray | Tensor, device: torch.device | None = None) -
         pixels = torch.from_numpy(pixels if pixels.flags.writeable else pixels.copy())
     if device is not None:
         pixels = sent(pixels, device)
-    return pixels.float().permute(0, 3, 1, 2) / 255
+    images = pixels.float().permute(0, 3, 1, 2) / 255  # which is channels-last already
+    return laid_out(images) if images.is_mps else images
 
 
 def as_pixels(images: Tensor) -> np.ndarray:
