@@ -1,5 +1,7 @@
 """All that differs between one process and many."""
 
+from __future__ import annotations  # some builds of torch have no `distributed.Store`
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -9,7 +11,7 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from cnncli.runtime.errors import CnnError, UserError
+from cnncli.runtime.errors import CnnError
 
 Value = TypeVar("Value")
 
@@ -53,8 +55,6 @@ class ProcessGroup:
 class DistributedGroup(ProcessGroup):
     def __init__(self, device: torch.device, store: distributed.Store, rank: int, size: int, local_rank: int) -> None:
         if device.type == "cuda":
-            if local_rank >= torch.cuda.device_count():
-                raise UserError(f"There are more processes than this machine's {torch.cuda.device_count()} GPUs.")
             torch.cuda.set_device(local_rank)
         super().__init__(torch.device("cuda", local_rank) if device.type == "cuda" else torch.device("cpu"))
         self.rank, self.size = rank, size

@@ -1,5 +1,7 @@
 """Forming a process group: alone, under torchrun, or with local processes that this one starts."""
 
+from __future__ import annotations  # some builds of torch have no `distributed.Store`
+
 import os
 import subprocess
 import sys
@@ -18,13 +20,17 @@ from cnncli.nn.device import choose_device
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support import machine
 from cnncli.training.distributed import DistributedGroup, ProcessGroup
+from cnncli.training.interfaces import gloo_interface
 
 _STORE_VARIABLE = "CNN_GROUP_STORE"
+_LOOPBACKS = {"linux": "lo", "darwin": "lo0"}
 
 
 @contextmanager
 def join(device_name: str, processes: int) -> Iterator[ProcessGroup]:
     device = choose_device(device_name)
+    if (processes > 1 or machine.rank() is not None) and not distributed.is_available():
+        raise UserError(f"This build of torch ({torch.__version__}) can train in one process only.")
     if machine.rank() is not None:
         if processes > 1 or device.index is not None:
             raise UserError("Under torchrun, its --nproc-per-node sets the processes, and each takes its own GPU.")
@@ -50,12 +56,13 @@ def job_name() -> str | None:
 
 def _join_launched(device: torch.device) -> ProcessGroup:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store: distributed.Store
     if path := os.environ.get(_STORE_VARIABLE):
-        store = distributed.FileStore(path, size)
+        store = _meet(distributed.FileStore(path, size), rank, size)
     else:
-        store, _, _ = next(distributed.rendezvous("env://"))
-    return DistributedGroup(device, _meet(store, rank, size), rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+        store = _meet(next(distributed.rendezvous("env://"))[0], rank, size)
+        if interface := gloo_interface(store, rank, size, os.environ["MASTER_ADDR"]):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return DistributedGroup(device, store, rank, size, machine.local_rank())
 
 
 def _meet(
@@ -94,7 +101,7 @@ def _workers(device: torch.device, size: int) -> Iterator[tuple[distributed.Stor
         raise UserError(f"--processes {size} needs as many GPUs, and there are {torch.cuda.device_count()}.")
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // size))
-    if loopback := next((name for name in ("lo", "lo0") if name in psutil.net_if_addrs()), None):
+    if loopback := _LOOPBACKS.get(sys.platform):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Path(folder, "errors").open("w+") as errors:
         path = os.path.join(folder, "store")
