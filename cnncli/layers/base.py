@@ -1,5 +1,6 @@
 """What every layer provides, and the ways in which one may be written."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -17,7 +18,7 @@ Shape = tuple[int, ...]  # (channels, height, width), or (features,) once flatte
 Chain = Callable[..., list["LayerPlan"]]  # plans (layers, their input shape, *the keys that lead to them in the config)
 Modules = dict[str, "nn.Module"]  # by the suffix that each adds to its layer's name: "", "_norm", ...
 
-ActivationName = Literal["relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu", "linear"]
+ActivationName = Literal["relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "gelu", "silu", "hardswish", "linear"]
 
 _SOFTMAX = "softmax belongs only in the last layer, as `output: softmax`, which is sized from the data."
 
@@ -73,6 +74,11 @@ class LayerPlan:
         return max(windows, key=lambda window: window.extent, default=self.layer.window(axis))
 
 
+def shape_text(shape: Sequence[int]) -> str:
+    """A `shape` such as 32x8x8."""
+    return "x".join(map(str, shape))
+
+
 def window_of(plans: Iterable[LayerPlan], axis: int) -> Window:
     """The receptive field, along `axis`, of `plans` that run one after another."""
     return reduce(Window.then, (plan.window(axis) for plan in plans), Window())
@@ -84,6 +90,7 @@ class Layer(Options):
     key: ClassVar[str]
     main: ClassVar[str | None] = None  # the option that a bare value sets
     takes: ClassVar[Literal["maps", "vector", "either"]] = "either"
+    is_local: ClassVar[bool] = True  # whether an output value depends only on what lies in its `window`
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
@@ -109,15 +116,26 @@ class Layer(Options):
     def window(self, axis: int) -> Window:
         return Window()
 
-    def written(self) -> Any:
-        options = self.model_dump(mode="json", exclude_none=True)
+    def children(self) -> Sequence["Layer"]:
+        """The layers that a container holds."""
+        return ()
+
+    def describe(self) -> str:
+        """A caption for drawings, in short parts with commas between them."""
+        return self.key.replace("_", " ")
+
+    def written(self, keep_modules: bool = False) -> Any:
+        """The layer as a config has it, in JSON's types. With `keep_modules`, an `nn.Module` stays what it is."""
+        options = self.model_dump(mode="python" if keep_modules else "json", exclude_none=True)
         return {self.key: options} if options else self.key
 
 
 def parse_layer(written: Any) -> Layer:
-    """A layer from `name`, `{name: main option}` or `{name: {options}}`."""
+    """A layer from `name`, `{name: main option}`, `{name: {options}}` or an `nn.Module`. It imports nothing."""
     if isinstance(written, Layer):
         return written
+    if is_torch_module(written):
+        written = {"module": written}
     if isinstance(written, str):
         written = {written: None}
     if not isinstance(written, dict) or not written:
@@ -141,6 +159,11 @@ def parse_layer(written: Any) -> Layer:
         return kind.model_validate(options)
     except ValidationError as error:
         raise first_error(error, key) from None
+
+
+def is_torch_module(value: object) -> bool:
+    """Whether `value` is an `nn.Module`. It cannot be one unless torch is loaded, so torch is not imported."""
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def first_error(error: ValidationError, *prefix: str) -> ConfigError:
@@ -167,6 +190,6 @@ ANY_LAYER_SCHEMA = {"title": "any layer"}  # a stand-in, which the config's JSON
 AnyLayer = Annotated[
     Layer,
     PlainValidator(parse_layer),
-    PlainSerializer(lambda layer: layer.written()),
+    PlainSerializer(lambda layer, info: layer.written(keep_modules=info.mode == "python")),
     WithJsonSchema(ANY_LAYER_SCHEMA),
 ]

@@ -2,12 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
+from cnncli.layers import kinds
 from cnncli.layers.base import LayerPlan
 
-_MONOTONIC = (nn.ReLU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh)
+_MONOTONIC = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.Tanh)
 
 
 def named_modules(plans: Sequence[LayerPlan]) -> list[tuple[str, nn.Module]]:
@@ -22,4 +24,20 @@ def named_modules(plans: Sequence[LayerPlan]) -> list[tuple[str, nn.Module]]:
 
 
 def sequential(plans: Sequence[LayerPlan]) -> nn.Sequential:
+    """The modules of `plans` as one."""
     return nn.Sequential(OrderedDict(named_modules(plans)))
+
+
+def he_init(plans: Sequence[LayerPlan], network: nn.Module) -> None:
+    """Redraw the hidden convs and dense layers of a `network` built from `plans`, as He and others (2015) do.
+
+    Under torch's own weights, each ReLU layer passes on a sixth of the signal's variance; under these, all of it.
+    """
+    for plan in plans:
+        for name, path in plan.paths.items():
+            he_init(path, network.get_submodule(f"{plan.name}.{name}"))
+        if isinstance(plan.layer, kinds.Conv | kinds.Depthwise | kinds.Dense) and plan.name != "output":
+            module: Any = network.get_submodule(plan.name)
+            nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)

@@ -1,5 +1,7 @@
 """The few modules that torch.nn lacks."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +50,21 @@ class SumPool(nn.AvgPool2d):
         return super().forward(maps) * (self.kernel_size[0] * self.kernel_size[1])
 
 
+class UnevenPool(nn.Module):
+    """Pooling with more padding after the maps than before them, which torch's pools do not offer."""
+
+    def __init__(self, kind: str, size: tuple[int, int], stride: tuple[int, int], sides: tuple[int, ...]) -> None:
+        super().__init__()
+        self.kind, self.pool = kind, POOLS[kind](size, stride)
+        self.pad = PADS["replicate" if kind == "max" else "zeros"](sides)  # a copy of the edge changes no maximum
+
+    def forward(self, maps: Tensor) -> Tensor:
+        pooled = self.pool(self.pad(maps))
+        if self.kind != "avg":
+            return pooled
+        return pooled / self.pool(self.pad(torch.ones_like(maps[:, :1])))  # the share of each window that is no padding
+
+
 class GlobalPool(nn.Module):
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -60,6 +77,27 @@ class GlobalPool(nn.Module):
         return self.reduce.__name__
 
 
+class ChannelNorm(nn.LayerNorm):
+    """LayerNorm over the channels at each position, as in ConvNeXt."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return super().forward(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class SqueezeExcite(nn.Module):
+    def __init__(self, channels: int, units: int) -> None:
+        super().__init__()
+        self.squeeze, self.excite = nn.Conv2d(channels, units, 1), nn.Conv2d(units, channels, 1)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps * self.excite(self.squeeze(maps.mean((2, 3), keepdim=True)).relu()).sigmoid()
+
+
+class Branches(nn.ModuleDict):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.cat([branch(inputs) for branch in self.values()], dim=1)
+
+
 class Residual(nn.Module):
     def __init__(self, body: nn.Module, shortcut: nn.Module) -> None:
         super().__init__()
@@ -69,11 +107,18 @@ class Residual(nn.Module):
         return self.body(inputs) + self.shortcut(inputs)
 
 
-ACTIVATIONS = {kind.__name__.lower(): kind for kind in (nn.ReLU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU)}
-PADS = {
+ACTIVATIONS = {
+    kind.__name__.lower(): kind
+    for kind in (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU, nn.Hardswish)
+}
+PADS: dict[str, Callable[..., nn.Module]] = {
     "zeros": nn.ZeroPad2d,
     "reflect": nn.ReflectionPad2d,
     "replicate": nn.ReplicationPad2d,
     "circular": nn.CircularPad2d,
 }
-POOLS = {"max": nn.MaxPool2d, "avg": nn.AvgPool2d, "sum": SumPool}
+POOLS: dict[str, Callable[..., nn.Module]] = {
+    "max": nn.MaxPool2d,
+    "avg": partial(nn.AvgPool2d, count_include_pad=False),
+    "sum": SumPool,
+}

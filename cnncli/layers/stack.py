@@ -6,13 +6,14 @@ from functools import partial
 
 from cnncli.layers import kinds
 from cnncli.layers.base import Layer, LayerPlan, Shape
+from cnncli.layers.kinds.basic import MAX_WIDTH
 from cnncli.layers.options import ConfigError, Location
 from cnncli.runtime.errors import UserError
 from cnncli.runtime.task import Task
 
 MAX_LAYERS = 2000
 
-_TRAILING = kinds.Activation | kinds.BatchNorm | kinds.Dropout
+_TRAILING = kinds.Activation | kinds.BatchNorm | kinds.LayerNorm | kinds.Dropout
 
 Measure = Callable[[kinds.Pretrained, Shape, bool], LayerPlan]  # (backbone, input shape, whether maps are wanted)
 
@@ -21,25 +22,40 @@ def backbone_of(layers: Sequence[Layer]) -> kinds.Pretrained | None:
     return layers[0] if layers and isinstance(layers[0], kinds.Pretrained) else None
 
 
-def _placeholder(layer: kinds.Pretrained, in_shape: Shape, maps: bool) -> LayerPlan:
-    """Stands for a backbone that is not loaded, with an output so large that any later layer fits."""
+def user_modules(layers: Sequence[Layer]) -> list[kinds.UserModule]:
+    """The `module` layers among `layers`, at any depth. To plan or build one is to run the code that it names."""
+    own = [layer for layer in layers if isinstance(layer, kinds.UserModule)]
+    return own + [found for layer in layers for found in user_modules(layer.children())]
+
+
+def _placeholder(layer: Layer, in_shape: Shape, maps: bool) -> LayerPlan:
+    """Stands for a layer whose output is not known yet, with one so large that any later layer fits."""
     channels = 720_720 * 1024  # divisible by any likely number of groups
     return LayerPlan("", layer, in_shape, (channels, 4096, 4096) if maps else (channels,), 0, 0)
 
 
 def check(layers: Sequence[Layer], in_shape: Shape) -> list[LayerPlan]:
-    """The plans of `layers` up to the output, for images of `in_shape`. Needs neither the data nor a backbone."""
-    return _Planner(_placeholder).hidden(layers, in_shape)
+    """The plans of `layers` up to the output, for images of `in_shape`.
+
+    It reads no data, loads no backbone and imports no user's module, so shapes after those are made up.
+    """
+    return _Checker(_placeholder).hidden(layers, in_shape)
 
 
 def plan(layers: Sequence[Layer], in_shape: Shape, task: Task, measure: Measure = _placeholder) -> list[LayerPlan]:
     """The plans of `layers`, from images of `in_shape` to the logits that `task` needs. `measure` plans a backbone."""
+    if len(task.classes) > MAX_WIDTH:
+        raise UserError(f"{len(task.classes):,} classes are past the limit of {MAX_WIDTH:,}.")
     try:
         units = task.output_units(layers[-1].type if isinstance(layers[-1], kinds.Output) else "auto")
     except UserError as error:
         raise ConfigError(str(error), "model", len(layers) - 1) from None
     plans = _Planner(measure).hidden(layers, in_shape)
+    features = plans[-1].out_shape
     if not isinstance(layers[-1], kinds.Output):
+        if isinstance(layers[-1], kinds.UserModule) and features == (units,):  # it scores the classes itself
+            layers[-1].check_gives_logits(plans[-1].in_shape, ("model", len(layers) - 1))
+            return [*plans, LayerPlan("output", kinds.Output(), features, features, 0, 0)]
         last = next((p.layer for p in reversed(plans) if not isinstance(p.layer, _TRAILING)), None)
         if isinstance(last, kinds.Dense) and last.units in (1, len(task.classes)):
             raise ConfigError(
@@ -48,7 +64,7 @@ def plan(layers: Sequence[Layer], in_shape: Shape, task: Task, measure: Measure 
                 "model",
                 max(index for index, layer in enumerate(layers) if not isinstance(layer, _TRAILING)),
             )
-    output, features = kinds.Dense(units=units, activation="linear"), plans[-1].out_shape
+    output = kinds.Dense(units=units, activation="linear")
     return [*plans, LayerPlan("output", output, features, (units,), *output.costs(features))]
 
 
@@ -103,7 +119,7 @@ class _Planner:
     def _plan(self, layer: Layer, location: Location, in_shape: Shape, following: Sequence[Layer]) -> LayerPlan:
         _check_place(layer, location, in_shape)
         if isinstance(layer, kinds.Pretrained):
-            return self.measure(layer, in_shape, next(_needs(following), "vector") == "maps")
+            return self.measure(layer, in_shape, _wants_maps(following))
         if isinstance(layer, kinds.Weighted) and layer.activation is None and _starts_with_activation(following):
             layer = layer.model_copy(update={"activation": "linear"})
         self.names[layer.key] += 1
@@ -111,10 +127,28 @@ class _Planner:
         return layer.plan(name, in_shape, partial(self._chain, (*location, layer.key), following))
 
 
-def _needs(layers: Sequence[Layer]) -> Iterator[str]:
-    """What each layer takes, maps or a vector, leaving out those that take either."""
-    for layer in layers:
-        yield from _needs(getattr(layer, "layers", ())) if layer.takes == "either" else [layer.takes]
+class _Checker(_Planner):
+    """Finds the mistakes that show without a backbone's or a user's module's real shapes."""
+
+    is_guessing = False
+
+    def _plan(self, layer: Layer, location: Location, in_shape: Shape, following: Sequence[Layer]) -> LayerPlan:
+        # Whether a container's paths fit together can depend on exact sizes, so made-up ones must not decide it.
+        if user_modules([layer]) or (self.is_guessing and layer.children()):
+            self.is_guessing = True
+            return _placeholder(layer, in_shape, _wants_maps(following))
+        self.is_guessing |= isinstance(layer, kinds.Pretrained)
+        return super()._plan(layer, location, in_shape, following)
+
+
+def _wants_maps(layers: Sequence[Layer]) -> bool:
+    """Whether the first of `layers` that takes only maps or only a vector takes maps."""
+
+    def needs(layers: Sequence[Layer]) -> Iterator[str]:
+        for layer in layers:
+            yield from needs(layer.children()) if layer.takes == "either" else [layer.takes]
+
+    return next(needs(layers), "vector") == "maps"
 
 
 def _check_place(layer: Layer, location: Location, in_shape: Shape) -> None:
@@ -132,5 +166,5 @@ def _check_place(layer: Layer, location: Location, in_shape: Shape) -> None:
 
 def _starts_with_activation(layers: Sequence[Layer]) -> bool:
     """Textbooks write conv, batchnorm, activation: there the activation replaces the conv's default relu."""
-    passed = kinds.BatchNorm | kinds.Pool | kinds.Dropout
+    passed = kinds.BatchNorm | kinds.LayerNorm | kinds.SqueezeExcite | kinds.Pool | kinds.Dropout
     return isinstance(next((layer for layer in layers if not isinstance(layer, passed)), None), kinds.Activation)

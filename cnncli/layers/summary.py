@@ -8,30 +8,45 @@ from cnncli.layers import kinds
 from cnncli.layers.base import LayerPlan, Shape, Window
 from cnncli.layers.stack import walk
 
+Field = tuple[Window, Window] | None  # a receptive field, down and across; None if a value may see the whole image
+
+_ONE_PIXEL = Window(), Window()
+
 
 @dataclass(frozen=True)
 class LayerRow:
     name: str
     shape: Shape
-    parameters: int
+    parameters: int  # with those of its paths
     multiply_adds: int
-    receptive_field: tuple[int, int] | None  # the input pixels that one value sees; None for all of them
+    receptive_field: tuple[int, int] | None  # the input pixels that one value sees; None if it may see all of them
+    kind: str  # the layer's key in a config
+    caption: str
+    in_shape: Shape
+    paths: list[list["LayerRow"]]  # a container's layers; an empty path is its input
 
 
-def summarize(plans: Sequence[LayerPlan]) -> list[LayerRow]:
-    """One row for each of `plans`."""
-    return [
-        LayerRow(p.name, p.out_shape, p.parameters, p.multiply_adds, seen and (seen[0].extent, seen[1].extent))
-        for p, seen in zip(plans, fields(plans), strict=True)
-    ]
+def summarize(plans: Sequence[LayerPlan], seen: Field = _ONE_PIXEL) -> list[LayerRow]:
+    """One row for each of `plans`, whose input has the receptive field `seen`."""
+    rows = []
+    for plan, after in zip(plans, fields(plans, seen), strict=True):
+        paths = [summarize(path, seen) for path in plan.paths.values()]
+        extents = after and (after[0].extent, after[1].extent)
+        figures = plan.out_shape, plan.parameters, plan.multiply_adds, extents
+        rows.append(LayerRow(plan.name, *figures, plan.layer.key, plan.layer.describe(), plan.in_shape, paths))
+        seen = after
+    return rows
 
 
-def fields(plans: Sequence[LayerPlan]) -> Iterator[tuple[Window, Window] | None]:
-    """The receptive field after each of `plans`, down and across. None once a value sees the whole image."""
-    seen: tuple[Window, Window] | None = Window(), Window()
+def fields(plans: Sequence[LayerPlan], seen: Field = _ONE_PIXEL) -> Iterator[Field]:
+    """The receptive field after each of `plans`, whose input has the receptive field `seen`."""
     for plan in plans:
-        is_local = len(plan.out_shape) == 3 and not isinstance(plan.layer, kinds.Pretrained)
-        yield (seen := (seen[0].then(plan.window(0)), seen[1].then(plan.window(1))) if seen and is_local else None)
+        is_local = all(p.layer.is_local and not isinstance(p.layer, kinds.Pretrained) for p in walk([plan]))
+        if not (seen and is_local and len(plan.out_shape) == 3):
+            seen = None
+        else:
+            seen = seen[0].then(plan.window(0)), seen[1].then(plan.window(1))
+        yield seen
 
 
 def activation_values(plans: Sequence[LayerPlan]) -> int:

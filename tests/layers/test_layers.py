@@ -1,15 +1,20 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.ops import SqueezeExcitation
 
 import cnncli
 from cnncli import UserError
 from cnncli.config.loading import load_config
+from cnncli.layers.base import ActivationName
 from cnncli.nn.attribution import textbook_order
 from cnncli.nn.export import export
 from cnncli.nn.losses import loss_for
@@ -87,12 +92,44 @@ def test_a_dense_layer_in_place_of_the_output_is_refused(ending):
         cnncli.summary(stack("flatten", *ending), 3)
 
 
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize(("kind", "reduce"), [("max", np.nanmax), ("avg", np.nanmean), ("sum", np.nansum)])
+def test_padding_takes_no_part_in_a_pool(kind, reduce, size):
+    pool = {"pool": {"type": kind, "size": size, "stride": 2, "padding": "same"}}
+    values = -np.random.default_rng(0).random((9, 9), np.float32)  # negative, so that zeros would win a maximum
+    windows = sliding_window_view(np.pad(values, ((size - 1) // 2, size // 2), constant_values=np.nan), (size, size))
+    found = cnncli.build(stack(pool, "flatten", size=9), 2).pool1(torch.tensor(values)[None, None])
+    np.testing.assert_allclose(found[0, 0], reduce(windows[::2, ::2], axis=(2, 3)), atol=1e-5)
+
+
+def test_squeeze_excite_is_torchvisions_and_sees_the_whole_image():
+    settings, maps = stack({"conv": 8}, {"squeeze_excite": 4}, "flatten"), torch.randn(2, 8, 5, 5)
+    ours, theirs = cnncli.build(settings, 2).squeeze_excite1, SqueezeExcitation(8, 2)
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
+    torch.testing.assert_close(ours(maps), theirs(maps))
+    assert cnncli.summary(settings, 2)[1].receptive_field is None
+
+
+def test_layernorm_standardises_the_channels_at_each_position():
+    normed = cnncli.build(stack({"conv": 8}, "layernorm", "flatten"), 2).layernorm1(3 * torch.randn(2, 8, 5, 5) + 1)
+    torch.testing.assert_close(
+        torch.std_mean(normed, 1, correction=0), (torch.ones(2, 5, 5), torch.zeros(2, 5, 5)), atol=1e-4, rtol=0
+    )
+    with pytest.raises(UserError, match="single channel"):
+        cnncli.summary(stack("layernorm", "flatten"), 2)
+
+
+def test_a_huge_number_of_classes_is_refused():
+    with pytest.raises(UserError, match="past the limit"):
+        cnncli.summary(stack("flatten"), 1_000_001)
+
+
 def test_summary_allocates_no_weights():
     assert cnncli.summary(stack("flatten", {"dense": 1_000_000}, size=4096), 2)[1].parameters > 10**13
 
 
 sizes = st.integers(1, 4) | st.lists(st.integers(1, 3), min_size=2, max_size=2)
-activations = st.sampled_from(["relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu", "linear"])
+activations = st.sampled_from(get_args(ActivationName))
 shared = {"kernel": sizes, "stride": st.integers(1, 2), "dilation": st.integers(1, 2), "batchnorm": st.booleans()}
 modes = st.sampled_from(["zeros", "reflect", "replicate", "circular"])
 padded = {"padding": st.just("same") | st.integers(1, 2), "padding_mode": modes}
@@ -104,21 +141,45 @@ plain_layers = st.one_of(
     st.fixed_dictionaries(
         {
             "pool": st.fixed_dictionaries(
-                {"type": st.sampled_from(["max", "avg", "sum"])}, optional={"size": sizes, "stride": sizes}
+                {"type": st.sampled_from(["max", "avg", "sum"])},
+                optional={"size": sizes, "stride": sizes, "padding": st.sampled_from(["same", 1])},
             )
         }
     ),
     st.fixed_dictionaries({"activation": activations}),
-    st.sampled_from(["batchnorm", {"dropout": 0.1}]),
+    st.sampled_from(["batchnorm", "layernorm", {"squeeze_excite": 2}, {"dropout": 0.1}]),
 )
+# Layers that keep the size, so that branches of them can be joined.
+same = {"padding": st.just("same")}
+unstrided = st.one_of(
+    st.fixed_dictionaries(
+        {"conv": st.fixed_dictionaries(same, optional={"kernel": sizes, "filters": conv["filters"]})}
+    ),
+    st.fixed_dictionaries({"pool": st.fixed_dictionaries(same | {"stride": st.just(1), "size": sizes})}),
+)
+
+
+def branches_of(layers):
+    return st.fixed_dictionaries({"branches": st.lists(st.lists(layers, max_size=2), min_size=1, max_size=3)})
+
+
 layers = st.recursive(
-    plain_layers,
-    lambda inner: st.lists(inner, min_size=1, max_size=2).flatmap(
-        lambda body: st.sampled_from([{"residual": body}, {"repeat": {"times": 2, "layers": body}}])
+    plain_layers | branches_of(unstrided | branches_of(unstrided)),
+    lambda inner: (
+        branches_of(inner)
+        | st.lists(inner, min_size=1, max_size=2).flatmap(
+            lambda body: st.sampled_from([{"residual": body}, {"repeat": {"times": 2, "layers": body}}])
+        )
     ),
     max_leaves=3,
 )
-endings = st.sampled_from([["flatten"], [{"global_pool": "max"}, {"residual": [{"dense": 5}]}, "batchnorm"]])
+endings = st.sampled_from(
+    [
+        ["flatten"],
+        [{"global_pool": "max"}, {"residual": [{"dense": 5}]}, "batchnorm"],
+        [{"branches": [["global_pool"], ["flatten", {"dense": 4}]]}, "layernorm"],
+    ]
+)
 
 
 @settings(max_examples=150)
@@ -152,7 +213,19 @@ def test_every_layer_type_exports():
     ]
     pools = [{"pool": {"type": kind, "stride": 1}} for kind in ("max", "avg", "sum")]
     block = {"residual": [{"depthwise": {"padding": "same", "stride": 2, "multiplier": 2, "batchnorm": True}}]}
-    middle = [*pads, *pools, block, {"repeat": {"times": 2, "layers": ["batchnorm", {"activation": "sigmoid"}]}}]
+    padded = [
+        [{"pool": {"type": kind, "size": size, "stride": 1, "padding": "same"}}]
+        for kind in ("max", "avg", "sum")
+        for size in (2, 3)
+    ]
+    gated = [[{"activation": name}, "squeeze_excite", "layernorm"] for name in ("elu", "relu6", "hardswish")]
+    middle = [
+        *pads,
+        *pools,
+        {"branches": [[], *padded, *gated]},
+        block,
+        {"repeat": {"times": 2, "layers": ["batchnorm", {"activation": "sigmoid"}]}},
+    ]
     pixels = np.random.default_rng(0).integers(0, 256, (3, 12, 15, 3), np.uint8)
     for ending in ("flatten", *({"global_pool": kind} for kind in ("max", "avg", "sum"))):
         model = network(stack(*middle, ending, {"dense": 7}, "dropout", size=[12, 15], color="rgb"))
