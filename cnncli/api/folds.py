@@ -9,13 +9,14 @@ from typing import Any
 from cnncli.config import loading
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config
-from cnncli.runs.folder import Run, claim
+from cnncli.runs.folder import Run
 from cnncli.runtime.errors import UserError
 from cnncli.support import files
 from cnncli.support.progress import log, reporting
 from cnncli.support.text import command
 from cnncli.training.finish import finish_part
 from cnncli.training.launch import Job, discarded_if_refused, launch
+from cnncli.training.parts import open_parts
 from cnncli.training.resolve import Setup, resolve, resumed
 
 _MEASURES = ("accuracy", "balanced_accuracy", "macro_f1", "map")
@@ -57,14 +58,14 @@ def cross_validate(
     if folds < 2:
         raise UserError("--folds must be at least 2.")
     with reporting():
-        begun = Run(Path(out)) if resume and out is not None and Run(Path(out)).parts_file.exists() else None
-        setup = resolve(begun.config_file if begun else source, loading.parse_overrides(overrides), device)
+        folder = None if out is None else Path(out)
+        changes = loading.parse_overrides(overrides)
+        if resume and folder and Run(folder).parts_file.exists() and not loading.is_config(source):
+            source, changes = Run(folder).config_file, {"data.path": source, **changes}  # as it was chosen then
+        setup = resolve(source, changes, device)
         if setup.config.train.start_from:
             raise UserError("An earlier run has trained on the folds' test images. Remove train.start_from.")
-        _ = setup.manifest  # scanned once, for all folds
-        parent = begun or claim(f"{setup.name}-folds", None if out is None else Path(out))
-        parent.parts_file.touch()
-        files.write(parent.config_file, loading.to_yaml(setup.config))
+        parent = open_parts(setup, f"{setup.name}-folds", folder, may_exist=resume)
         try:
             with discarded_if_refused(parent):
                 scores = [_fold(setup, parent, number, folds, device).result["test"] for number in range(1, folds + 1)]

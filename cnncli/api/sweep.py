@@ -15,13 +15,14 @@ from cnncli.config.data.splits import SplitOptions
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config, Range, Sweep
 from cnncli.layers.options import ConfigError
-from cnncli.runs.folder import Run, claim
+from cnncli.runs.folder import Run
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support import files
 from cnncli.support.progress import log, reporting
 from cnncli.support.text import command
 from cnncli.training.finish import finish_part
-from cnncli.training.launch import DiskFull, Job, launch
+from cnncli.training.launch import DiskFull, Job, discarded_if_refused, launch
+from cnncli.training.parts import open_parts
 from cnncli.training.resolve import Setup, resolve
 from cnncli.training.state import EpochRecord
 
@@ -73,9 +74,13 @@ def sweep(
         search = budget.search or _default_search(base)
         with setup.locating():
             _check(base, search)
+        if storage and "://" not in storage:
+            raise UserError(f"--storage takes a database URL, such as sqlite:///{storage}.")
         _ = setup.manifest  # scanned once, for all trials
-        folder = _open_folder(f"{setup.name}-sweep", None if out is None else Path(out), base, search)
-        study = _open_study(folder, storage)
+        searched = setup.with_config(base.model_copy(update={"sweep": Sweep(search=search)}))
+        folder = open_parts(searched, f"{setup.name}-sweep", None if out is None else Path(out), may_exist=True)
+        with discarded_if_refused(folder):
+            study = _open_study(folder, storage)
         most = budget.trials or (None if budget.time else _DEFAULT_TRIALS)
         try:
             while most is None or len(_ended(study)) < most:
@@ -103,9 +108,9 @@ def _default_search(base: Config) -> Search:
         "train.label_smoothing": Range(min=0.0, max=0.2),
         "train.batch_size": [16, 32, 64, 128],
     }
-    for index, layer in enumerate(base.model):
-        if layer.key == "dropout":
-            search[f"model.{index}.dropout.rate"] = Range(min=0.0, max=0.6)
+    for key in loading.flattened(loading.to_values(base)):
+        if key.endswith(".dropout.rate"):
+            search[key] = Range(min=0.0, max=0.6)
     return search
 
 
@@ -128,33 +133,25 @@ def _check(base: Config, search: Search) -> None:
             raise ConfigError(problems[0], "sweep", "search", key)
 
 
-def _open_folder(name: str, out: Path | None, base: Config, search: Search) -> Run:
-    text = loading.to_yaml(base.model_copy(update={"sweep": Sweep(search=search)}))
-    is_shared = out is not None and (Run(out).parts_file.exists() or not out.exists() or not any(out.iterdir()))
-    folder = Run(out) if out and is_shared else claim(name, out)
-    folder.path.mkdir(parents=True, exist_ok=True)
-    folder.parts_file.touch()
-    with folder.locked(wait=60):
-        if not folder.config_file.exists():
-            files.write(folder.config_file, text)
-        elif folder.config_file.read_text(encoding="utf-8") != text:
-            raise UserError(f"The sweep in {folder} has other settings. Repeat its command, or use another --out.")
-    return folder
-
-
 def _open_study(folder: Run, url: str | None) -> "optuna.Study":
     import optuna
     from optuna.storages import JournalStorage, journal
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     file = str(folder.path / "trials.log")
-    storage = url or JournalStorage(journal.JournalFileBackend(file, journal.JournalFileOpenLock(file)))
     # Steps are twentieths of a trial, so that trials of any length compare.
     pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=6)
     with folder.locked(wait=60):  # two workers must not both create a database's tables
+        try:
+            storage = optuna.storages.get_storage(url) if url else None
+        except Exception as error:  # SQLAlchemy and each database's driver have their own
+            raise UserError(
+                f"Cannot open the database in --storage: {str(error.__cause__ or error).splitlines()[0]}"
+            ) from error
+        storage = storage or JournalStorage(journal.JournalFileBackend(file, journal.JournalFileOpenLock(file)))
         return optuna.create_study(
             storage=storage,
-            study_name=folder.path.name if url else "sweep",
+            study_name=folder.path.name + folder.parts_file.read_text("ascii") if url else "sweep",
             direction="maximize",
             pruner=pruner,
             load_if_exists=True,

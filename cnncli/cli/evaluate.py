@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-from cnncli.cli import options
 from cnncli.cli.options import (
     UNREADABLE_INPUTS,
     AsFormat,
@@ -63,7 +62,7 @@ def evaluate(
         split=split,
         overrides=set_ or (),
         min_confidence=min_confidence,
-        thresholds=options.thresholds(threshold, opened.card.task),
+        thresholds=opened.card.task.parse_thresholds(threshold or ()),
         tta=tta,
     )
     text, fields = scores.evaluation_text(result, by_threshold), result.to_json(by_threshold)
@@ -90,7 +89,6 @@ def _outputs(
     folder: Path, out: Path | None, report: bool, robustness: bool, csv: Path | None, force: bool
 ) -> tuple[Output | None, Output | None, Output | None]:
     """The report, the chart and the CSV file. With both of the first two, `out` names the one whose suffix it has."""
-    out = out.with_suffix(".html" if report else ".png") if out and out.name and not out.suffix else out
     names_chart = out is not None and robustness and (not report or out.suffix.lower() == ".png")
     page = out if out and not names_chart else folder / "evaluation.html"
     chart = out if out and names_chart else folder / "robustness.png"

@@ -2,14 +2,9 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-
-from cnncli.runtime.errors import UserError
-
-if TYPE_CHECKING:
-    from cnncli.runtime.task import Task
 
 UNREADABLE_INPUTS = 3
 
@@ -64,17 +59,3 @@ def settings(given: list[str] | None, **named: object) -> list[str]:
         *(given or []),
         *(f"{key.replace('_', '.', 1)}={value}" for key, value in named.items() if value is not None),
     ]
-
-
-def thresholds(given: list[str] | None, task: "Task") -> dict[str, float]:
-    parsed: dict[str, float] = {}
-    for text in sorted(given or [], key=lambda text: "=" in text):  # named ones overrule a general one
-        name, named, value = text.rpartition("=")
-        try:
-            threshold = float(value)
-        except ValueError:
-            raise UserError(f"--threshold {text}: expected CLASS=P, such as {task.classes[-1]}=0.3.") from None
-        if not named:
-            task.rules(thresholds=threshold)  # refuses it, unless this task takes one for all classes
-        parsed |= dict.fromkeys([name] if named else task.classes, threshold)
-    return parsed

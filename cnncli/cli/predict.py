@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cnncli.cli import options
 from cnncli.cli.options import (
     UNREADABLE_INPUTS,
     AsListFormat,
@@ -45,7 +44,7 @@ def predict(
     predictor = find_model(model, device)
     paths, count = gather_images(predictor, images, skip=copy_to)
     card, failures = predictor.card, 0
-    thresholds = options.thresholds(threshold, card.task)
+    thresholds = card.task.parse_thresholds(threshold or ())
     answers = predictor.stream(
         paths, min_confidence=min_confidence, thresholds=thresholds, tta=tta, batch_size=batch_size
     )

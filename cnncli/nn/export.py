@@ -4,6 +4,7 @@ import io
 import warnings
 from contextlib import suppress
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -67,9 +68,9 @@ class _UnevenPoolingAsProducts(TorchFunctionMode):
 
 def _trace(graph: Graph, pixels: np.ndarray) -> bytes:
     file, names = io.BytesIO(), graph.output_names
-    torch._C._jit_onnx_log = lambda *_: None  # type: ignore[attr-defined]  # on failure it dumps the graph to stdout
+    quiet = mock.patch.object(torch._C, "_jit_onnx_log", create=True)  # on failure it would dump the graph to stdout
     # The tracing exporter takes a tenth of the time of the one built on torch.export.
-    with warnings.catch_warnings(action="ignore"), _UnevenPoolingAsProducts():
+    with warnings.catch_warnings(action="ignore"), quiet, _UnevenPoolingAsProducts():
         torch.onnx.export(
             graph,
             (torch.from_numpy(pixels[:1].copy()),),

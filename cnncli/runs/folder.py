@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cnncli.runtime.errors import UserError
-from cnncli.support.files import unused_names
+from cnncli.support.files import PARTIAL, move_into, unused_names
 from cnncli.support.text import command
 
 RUNS = Path("runs")
@@ -19,6 +19,7 @@ class Run:
     """A run's folder. It can be used wherever a path can."""
 
     path: Path
+    is_staged: bool = field(default=False, compare=False, repr=False)  # see `staged`
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -32,11 +33,11 @@ class Run:
 
     @property
     def model_file(self) -> Path:
-        return self.path / "model.safetensors"
+        return self._products / "model.safetensors"
 
     @property
     def onnx_file(self) -> Path:
-        return self.path / "model.onnx"
+        return self._products / "model.onnx"
 
     @property
     def checkpoint_file(self) -> Path:
@@ -53,11 +54,43 @@ class Run:
     @property
     def result_file(self) -> Path:
         """Written last: it is what makes a run finished."""
-        return self.path / "result.json"
+        return self._products / "result.json"
 
     @property
     def report_file(self) -> Path:
-        return self.path / "report.html"
+        return self._products / "report.html"
+
+    @property
+    def staging_folder(self) -> Path:
+        return self.path / ".extension"
+
+    @property
+    def _products(self) -> Path:
+        return self.staging_folder if self.is_staged else self.path
+
+    def staged(self) -> "Run":
+        """This run with its model, report and result in a folder apart, so that a finished run stays whole while it is
+        extended. `promote` then puts them in place of the old ones.
+        """
+        return Run(self.path, is_staged=True)
+
+    def promote(self) -> None:
+        for outdated in (self.onnx_file, self.onnx_file.with_suffix(".int8.onnx")):
+            outdated.unlink(missing_ok=True)
+        move_into(self.staging_folder, self.path)  # by name, so the result comes last
+        self.staging_folder.rmdir()
+
+    @property
+    def is_vacant(self) -> bool:
+        """Whether the folder holds nothing, or only what a start that was killed at once has left."""
+        names = {entry.name for entry in self.path.iterdir()} if self.path.is_dir() else set()
+        return not self.path.is_file() and names <= {
+            ".lock",
+            ".job",
+            self.starting_file.name,
+            f"config.yaml{PARTIAL}",
+            f".parts{PARTIAL}",
+        }
 
     @property
     def starting_file(self) -> Path:
@@ -88,13 +121,13 @@ class Run:
     @property
     def result(self) -> dict[str, Any]:
         """The final scores under `val` and `test`, with `best_epoch`, `seconds` and more."""
-        return json.loads(self.result_file.read_bytes())
+        return _parsed(self.result_file.read_bytes(), self.result_file)
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """A record for each epoch."""
         lines = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
-        return [json.loads(line) for line in lines]
+        return [_parsed(line, self.metrics_file) for line in lines]
 
     @property
     def resume_command(self) -> str:
@@ -127,6 +160,15 @@ class Run:
             lock.release()
 
 
+def _parsed(content: bytes, file: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(record := json.loads(content), dict):
+            return record
+    raise UserError(
+        f"{file} is damaged. Delete the run's result.json, and `{Run(file.parent).resume_command}` writes both anew."
+    )
+
+
 def claim(name: str, out: Path | None) -> Run:
     """Make a folder for a new run, which no other run has: `out`, or else one under runs/."""
     for path in [out] if out else unused_names(RUNS / name):
@@ -141,14 +183,15 @@ def claim(name: str, out: Path | None) -> Run:
             if out and out.is_dir() and not any(out.iterdir()):
                 return Run(out)  # its lock settles a race
     assert out
-    advice = f"go on with `{Run(out).resume_command}`" if Run(out).config_file.exists() else "remove it"
-    raise UserError(f"{out} exists already, and a run never overwrites. Choose another --out, or {advice}.")
+    if Run(out).exists:
+        raise UserError(f"{out} exists already. Choose another --out, or go on with `{Run(out).resume_command}`.")
+    raise UserError(f"{out} exists already, and is no run. A run never overwrites, so choose another folder.")
 
 
 def find_runs(folder: Path = RUNS) -> Iterator[Run]:
     """The runs under a folder. Trials and folds lie inside a folder with a config, and so are not reached."""
     for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if Run(path).config_file.is_file():
+        if Run(path).exists:
             yield Run(path)
         elif not path.is_symlink():
             yield from find_runs(path)

@@ -132,7 +132,7 @@ def find_model(source: ModelSource, device: str = "auto") -> Model:
     if not path.exists():
         raise UserError(f"The model {path} does not exist.")
     run = Run(path.parent if path.is_file() else path)
-    is_run = run.config_file.exists()
+    is_run = run.exists
     if path.is_file():
         return Model(path, run if is_run and path in (run.model_file, run.onnx_file) else None, device)
     run.require_single()

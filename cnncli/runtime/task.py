@@ -67,6 +67,20 @@ class Task(ABC):
     def answer(self, path: str | None, probabilities: np.ndarray, rules: Rules) -> Prediction:
         """The decision for one image, in words."""
 
+    def parse_thresholds(self, options: Sequence[str]) -> dict[str, float]:
+        """From a command line's `CLASS=P` options, and for a task that takes one for all classes, a bare `P`."""
+        parsed: dict[str, float] = {}
+        for text in sorted(options, key=lambda text: "=" in text):  # named ones overrule a general one
+            name, named, value = text.rpartition("=")
+            try:
+                threshold = float(value)
+            except ValueError:
+                raise UserError(f"--threshold {text}: expected CLASS=P, such as {self.classes[-1]}=0.3.") from None
+            if not named:
+                self.rules(thresholds=threshold)  # which refuses it where it does not apply
+            parsed |= dict.fromkeys([name] if named else self.classes, threshold)
+        return parsed
+
     def index(self, label: str) -> int:
         if label not in self._indices:
             raise UserError(f"The model has no class {label!r}. {suggest(label, self.classes)}")

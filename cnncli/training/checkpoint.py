@@ -23,6 +23,7 @@ class Checkpoint:
     def save(self, run: Run) -> None:
         flat = {f"{part}.{name}": tensor for part, tensors in self.tensors.items() for name, tensor in tensors.items()}
         save_tensors(run.checkpoint_file, flat, self.card.to_metadata() | {STATE_KEY: self.state.model_dump_json()})
+        run.starting_file.unlink(missing_ok=True)
 
 
 def read_checkpoint(run: Run) -> Checkpoint | None:

@@ -2,9 +2,10 @@
 
 import errno
 import logging
+import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,11 +14,12 @@ from cnncli.config import loading
 from cnncli.config.schema import Config
 from cnncli.layers import stack
 from cnncli.runs.folder import Run, claim, find_runs
+from cnncli.runs.model import Model
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support import files, machine
 from cnncli.support.progress import log, reporting
 from cnncli.training import interrupts
-from cnncli.training.resolve import Setup
+from cnncli.training.resolve import Setup, differences
 
 if TYPE_CHECKING:
     from cnncli.training.finish import Trained
@@ -62,15 +64,19 @@ def launch(job: Job, finish: Callable[["Trained"], None] | None = None, on_epoch
         shared = group.from_main(lambda: early or job.setup(_existing(resume)))
         setup = early or _checked(shared)
         run = group.from_main(lambda: _open(job.out, resume, setup, job_name(), held))
-        if not group.from_main(lambda: _is_complete(run, setup.config)):
-            with _explaining_failures(run), setup.locating():
-                if trained := train_run(run, setup.config, setup.manifest, group, started, on_epoch):
-                    (finish or finish_run)(trained)
+        if group.from_main(lambda: _is_complete(run, setup)):
+            return run
+        target = group.from_main(lambda: run.staged() if run.is_finished else run)
+        with _explaining_failures(run), setup.locating():
+            if trained := train_run(target, setup.config, setup.manifest, group, started, on_epoch):
+                (finish or finish_run)(trained)
+                if target.is_staged:
+                    run.promote()
         return run
 
 
 def _existing(folder: Path | None) -> Run | None:
-    return Run(folder) if folder and Run(folder).config_file.exists() else None
+    return Run(folder) if folder and Run(folder).exists else None
 
 
 def _checked(setup: Setup[Config]) -> Setup[Config]:
@@ -91,12 +97,15 @@ def _left_by(job: str | None, out: Path | None) -> Path | None:
 
 def _open(out: Path | None, resume: Path | None, setup: Setup[Config], job: str | None, held: ExitStack) -> Run:
     """The run's folder, locked, and with a config in it: from here on it can be resumed."""
-    # A start that was killed before its config was whole has left only scraps.
-    has_scraps = resume and resume.is_dir() and all(p.name.startswith((".", "config.yaml")) for p in resume.iterdir())
-    run = Run(resume) if resume and (has_scraps or _existing(resume)) else claim(setup.name, resume or out)
+    run = (
+        Run(resume)
+        if resume and resume.is_dir() and (Run(resume).is_vacant or Run(resume).exists)
+        else claim(setup.name, resume or out)
+    )
     on_exit = held.enter_context(ExitStack())  # unwinds after the lock is released
     held.enter_context(run.locked())
     if not run.config_file.exists():
+        run.starting_file.touch()
         if job:
             files.write(run.path / ".job", job)
         files.write(run.config_file, loading.to_yaml(setup.config))
@@ -112,25 +121,30 @@ def discarded_if_refused(run: Run) -> Iterator[None]:
     try:
         yield
     except UserError:
-        if all(path.name.startswith((".", "config.yaml")) for path in run.path.iterdir()):
-            for name in (run.config_file.name, run.parts_file.name, ".lock", ".job"):
-                (run.path / name).unlink(missing_ok=True)
-            with suppress(OSError):
-                run.path.rmdir()
+        begun = {run.config_file, run.parts_file, run.starting_file, *(run.path / name for name in (".lock", ".job"))}
+        begun |= {run.split_file, run.path / "unreadable.csv"} if run.parts_file.exists() else set()
+        if set(run.path.iterdir()) <= begun:
+            shutil.rmtree(run.path, ignore_errors=True)
         raise
 
 
-def _is_complete(run: Run, now: Config) -> bool:
+def _is_complete(run: Run, setup: Setup[Config]) -> bool:
     """Whether there is nothing to do. A finished run goes on only if it is given more epochs or time."""
-    if not run.is_finished:
+    if not run.is_finished or run.staging_folder.exists():
         return False
-    before = loading.load_config(run.config_file)
+    before, now = loading.load_config(run.config_file), setup.config
     if (before.train.epochs, before.train.time) != (now.train.epochs, now.train.time):
         if not run.checkpoint_file.exists():
             raise UserError(f"{run} has no checkpoint any more. Start from its model with `cnn train --from {run}`.")
         return False
-    if before != now:
+    if differences(before, now):
         raise UserError(f"{run} has finished. Other settings need more train.epochs, and other data needs --from.")
+    from cnncli.nn.device import choose_device
+    from cnncli.training.distributed import ProcessGroup
+    from cnncli.training.run_data import dataset_for
+
+    with setup.locating():  # refuses images or labels that have changed
+        dataset_for(run, now, setup.manifest, Model.of_run(run).card, None, ProcessGroup(choose_device("cpu")))
     log.info(f"{run} has finished already. To extend it, add --set train.epochs=N.")
     return True
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import yaml
+
 from cnncli.config import loading
 from cnncli.config.document import Document
 from cnncli.config.loading import ConfigSource
@@ -14,6 +16,7 @@ from cnncli.config.schema import Config, Settings
 from cnncli.runs.folder import Run
 from cnncli.runtime.errors import UserError, listed
 from cnncli.support.progress import log
+from cnncli.support.text import command
 
 if TYPE_CHECKING:
     from cnncli.data.manifest import Manifest
@@ -22,10 +25,11 @@ _SETTLED_AT_START = ("epochs", "batch_size", "lr", "momentum", "weight_decay", "
 # What a stopped run can take up without becoming another run.
 _MAY_CHANGE = (
     "augment.",
-    *(f"data.{key}" for key in ("path", "val", "test", "images", "exclude")),  # their content is compared instead
     *(f"train.{key}" for key in ("epochs", "time", "patience", "accumulate", "precision", "lr", "weight_decay")),
     *(f"train.{key}" for key in ("clip", "schedule", "warmup", "label_smoothing", "compile")),
 )
+# Data may move. It is compared by its content, with the run's split.csv.
+_PLACES = tuple(f"data.{key}" for key in ("path", "val", "test", "images", "exclude"))
 
 Changes = Mapping[str, Any]  # parsed overrides
 Kind = TypeVar("Kind", bound=Settings, covariant=True)
@@ -65,7 +69,7 @@ def resolve(source: ConfigSource, changes: Changes, device: str = "auto") -> Set
     """A config's settings, a run's, or those chosen for a folder or table of images."""
     if isinstance(source, str | os.PathLike) and not loading.is_config(source):
         run = Run(Path(source))
-        if not (run.split_file.exists() and run.config_file.exists()):
+        if not run.exists:
             return chosen_for(source, changes, device)[0]
         return _checked(replace(loading.read(run.config_file, changes), file=None))
     return _checked(loading.read(source, changes))
@@ -114,6 +118,11 @@ def grown_from(earlier: Run, source: ConfigSource | None, changes: Changes) -> S
 def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Config]:
     """A run's settings, with those of a new config or its moved data. Refuses what would make it another run."""
     run.require_single()
+    if not (run.checkpoint_file.exists() or run.starting_file.exists() or run.is_finished) and run.model_file.exists():
+        raise UserError(
+            f"{run} has lost its checkpoint, and starting again would replace its model. "
+            f"Go on from that model with `{command('cnn', 'train', '--from', run)}`."
+        )
     if isinstance(source, str | os.PathLike) and not loading.is_config(source):
         changes, source = {"data.path": os.fspath(source), **changes}, None
     stored, wanted = loading.load_config(run.config_file), _checked(loading.read(source or run.config_file, changes))
@@ -126,13 +135,21 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
         for section, keys in (("data", ["size", "background"]), ("train", _SETTLED_AT_START))
     }
     config = wanted.config.changed(**left_open).model_copy(update={"sweep": None})
-    before, after = (loading.flattened(loading.to_values(side)) for side in (stored, config))
-    changed = [key for key in before | after if before.get(key) != after.get(key) and not key.startswith(_MAY_CHANGE)]
-    if changed and run.checkpoint_file.exists():
-        what = "layers" if any(key.startswith("model.") for key in changed) else "settings"
-        details = listed((f"{key}: {before.get(key)} -> {after.get(key)}" for key in changed), 3)
-        raise UserError(f"{run} cannot resume with other {what} ({details}). Start a new run instead.")
+    if (changed := differences(stored, config, _MAY_CHANGE)) and run.checkpoint_file.exists():
+        what = "layers" if changed.startswith("model.") else "settings"
+        raise UserError(f"{run} cannot resume with other {what} ({changed}). Start a new run instead.")
     return wanted.with_config(config)
+
+
+def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> str:
+    """The settings that differ, in words; apart from the data's place, and keys that start with an `ignored` one."""
+    # As both read back from a file: a sweep's choices, which have no declared type, are text there.
+    stored = (yaml.load(loading.to_yaml(side), yaml.BaseLoader) for side in (old, new))
+    before, after = map(loading.flattened, stored)
+    keys = [
+        key for key in before | after if before.get(key) != after.get(key) and not key.startswith(_PLACES + ignored)
+    ]
+    return listed((f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys), 3)
 
 
 def _checked(document: Document) -> Setup[Config]:

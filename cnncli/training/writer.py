@@ -17,8 +17,8 @@ from cnncli.training.state import EpochRecord
 class RunWriter:
     def __init__(self, run: Run, plan: RunPlan, dataset: Dataset, history: list[EpochRecord]) -> None:
         """Write what is settled, and the `history` so far in place of whatever an interrupted attempt left."""
-        for outdated in (run.result_file, run.onnx_file, run.onnx_file.with_suffix(".int8.onnx"), run.report_file):
-            outdated.unlink(missing_ok=True)
+        if run.is_staged and not run.model_file.exists():  # the best so far, unless the extension finds a better one
+            files.write(run.model_file, Run(run.path).model_file.read_bytes())
         files.write(run.config_file, config := to_yaml(plan.config))
         write_split(run, dataset)
         self.run, self.board, self.epochs_written = run, Board(run, afresh=True), 0

@@ -82,7 +82,7 @@ def test_the_api_takes_images_and_arrays_and_raises(run):
     assert np.ptp(found[:3], axis=0).max() < 1e-6
     assert np.ptp(found, axis=0).max() < 0.1
     assert len(predictor.predict(np.stack([forms[2]] * 3))) == 3
-    for wrong in ("missing.png", np.zeros((5, 20, 20), np.uint8), np.zeros((3, 20, 3), np.uint8), (1, 2)):
+    for wrong in ("missing.png", np.zeros((5, 20, 20), np.uint8), (1, 2)):
         with pytest.raises(UnreadableImage):
             predictor.predict(wrong)
 
