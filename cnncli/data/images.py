@@ -28,7 +28,7 @@ from cnncli.support.progress import Progress, log
 # On Windows st_ctime is the time of creation, so nothing in `os.stat` shows a change that kept the size and date.
 STAT_SHOWS_CHANGES = os.name != "nt"
 
-_LOADER_VERSION = 2  # raise it when the same file would give other pixels or facts
+LOADER_VERSION = 2  # raise it when the same file would give other pixels or facts
 _NAMES = ("hash", "fingerprint", "opaque_fingerprint")
 _FACTS = np.dtype([*((name, "S32") for name in _NAMES), ("size", "u4", 2), ("traits", TRAITS)])
 _TINY_FILE_BYTES, _QUICK_READ_SECONDS = 6000, 5e-4
@@ -91,7 +91,7 @@ def decode_all(sources: Sequence[Source], preprocessing: Preprocessing, label: s
 def load_images(sources: Sequence[Source], preprocessing: Preprocessing) -> Images:
     """From the cache if no image has changed; else decoding only those that the cache has not seen."""
     protect(sources)
-    shelf = Shelf(f"{_LOADER_VERSION} {PIL.__version__} {preprocessing}", preprocessing.shape, np.uint8)
+    shelf = Shelf(f"{LOADER_VERSION} {PIL.__version__} {preprocessing}", preprocessing.shape, np.uint8)
     rows, index = _survey(sources, preprocessing, shelf)
     entry: Entry | None = shelf.entry(_listing_key(sources), len(sources), rows, index)
     if entry is None and len(sources):
@@ -102,6 +102,11 @@ def load_images(sources: Sequence[Source], preprocessing: Preprocessing) -> Imag
     errors = dict(zip(found["error_rows"].tolist(), found["errors"].tolist(), strict=True))
     paths = [path_of(source) or f"image {row}" for row, source in enumerate(sources)]
     return Images(sources, paths, preprocessing, found["facts"], errors, entry)
+
+
+def file_states(sources: Sequence[Source]) -> Iterator[str]:
+    """For each image, a text that changes whenever it does. Nothing is decoded."""
+    return map(_state, sources) if STAT_SHOWS_CHANGES else map_ahead(_state, sources)
 
 
 def facts_of(images: Sequence[Decoded]) -> np.ndarray:
@@ -207,7 +212,7 @@ def _survey(
 def _listing_key(sources: Sequence[Source]) -> str:
     """Changes when any image does, or when a decoder is installed that may read what was unreadable."""
     key = hashlib.sha256(ascii([name for name in OPTIONAL_DECODERS if find_spec(name)]).encode())
-    for state in map(_state, sources) if STAT_SHOWS_CHANGES else map_ahead(_state, sources):
+    for state in file_states(sources):
         key.update(os.fsencode(state + "\0"))
     return key.hexdigest()
 
