@@ -7,6 +7,7 @@ from cnncli.config import loading
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config
 from cnncli.layers import stack
+from cnncli.layers.kinds.basic import MAX_WIDTH
 from cnncli.layers.summary import LayerRow, summarize
 from cnncli.runtime.errors import UserError
 from cnncli.runtime.task import make_task
@@ -70,6 +71,8 @@ def preview(source: ConfigSource, count: int = 32, *, overrides: Overrides = ())
 
 def _plan(setup: Setup[Config], classes: Classes) -> list[stack.LayerPlan]:
     config = setup.config
+    if isinstance(classes, int) and classes > MAX_WIDTH:  # before a name is made for each
+        raise UserError(f"{classes:,} classes are past the limit of {MAX_WIDTH:,}.")
     if classes is None:
         from cnncli.data.dataset import training_task
 

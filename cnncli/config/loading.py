@@ -17,6 +17,7 @@ from cnncli.config.document import MAX_BYTES, Document, parse
 from cnncli.config.schema import SECTIONS, Config, Settings
 from cnncli.config.values import absolute
 from cnncli.layers.base import LAYERS, first_error
+from cnncli.layers.kinds.user_module import anchor_modules
 from cnncli.layers.options import ConfigError, Location
 from cnncli.runtime.errors import UserError
 from cnncli.support.outputs import protect
@@ -39,7 +40,8 @@ def read(source: ConfigSource, changes: Mapping[str, Any]) -> Document:
     """The settings as written, with the parsed overrides applied and paths made absolute."""
     folder = Path.cwd()
     if isinstance(source, Config):
-        document = Document("config", to_values(source))
+        layers = [layer.written(keep_modules=True) for layer in source.model]
+        document = Document("config", to_values(source) | {"model": layers})
     elif isinstance(source, Mapping):
         document = Document("config", copy.deepcopy(dict(source)))
     else:
@@ -136,7 +138,7 @@ def to_yaml(config: Config) -> str:
 
 def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
     """Nested settings under the dotted keys that `--set` takes."""
-    if isinstance(values, list) and prefix.endswith(("model.", "layers.")):
+    if isinstance(values, list) and re.search(r"(model|layers|branches(\.\d+)?)\.$", prefix):
         values = dict(enumerate(values))
     if not isinstance(values, dict):
         return {prefix[:-1]: values}
@@ -144,15 +146,16 @@ def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def _set(document: Document, dotted: str, value: Any) -> None:
-    *parents, last = dotted.split(".")
-    node = document.values
+    words, node = dotted.split("."), document.values
     location: Location = ()
-    for word in parents:
-        key = _key(node, word, location, dotted)
+    while len(words) > 1:
+        key = _key(node, words.pop(0), location, dotted)
         location = (*location, key)
-        inner = node[key] if isinstance(node, list) else node.get(key)
-        node[key] = node = _long_form(inner, location)
-    key = _key(node, last, location, dotted)
+        inner, is_indexed = node[key] if isinstance(node, list) else node.get(key), words[0].isdecimal()
+        node[key] = node = inner if is_indexed and isinstance(inner, list) else _long_form(inner, location)
+        if is_indexed and key in LAYERS and isinstance(node, dict) and (main := LAYERS[key].main) in node:
+            words.insert(0, str(main))  # `residual.1` is short for `residual.layers.1`
+    key = _key(node, words[0], location, dotted)
     node[key], location = value, (*location, key)
     document.origins = {at: line for at, line in document.origins.items() if at[: len(location)] != location}
     for length in range(1, len(location)):
@@ -187,6 +190,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     data, layers = values.get("data"), values.get("model")
     if isinstance(data, dict):
         anchor_paths(data, folder)
+    anchor_modules(layers, folder)
     first = layers[0] if isinstance(layers, list) and layers and isinstance(layers[0], dict) else {}
     for section, key in ((values.get("train"), "start_from"), (first.get("pretrained"), "weights")):
         if isinstance(section, dict) and key in section:

@@ -88,8 +88,8 @@ class Train(Options):
     """On weight matrices only. By default 0.01; 0.0005 for sgd; 0 for adam."""
     fixed_norm: bool = False
     """With muon, hold each hidden layer's weights at one size, in place of decaying them. It suits short runs."""
-    init: Literal["random", "identity"] = "random"
-    """identity starts each convolution outside a residual by passing its input on, which speeds up short runs."""
+    init: Literal["random", "identity", "he"] = "random"
+    """identity starts each conv outside a container by passing its input on; he suits deep stacks with no norms."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls to zero after the warm-up."""
     warmup: Share = 0.1

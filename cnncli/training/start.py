@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from cnncli.config import defaults
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset
+from cnncli.layers.build import he_init
 from cnncli.layers.modules import Whitening
 from cnncli.layers.options import ConfigError
 from cnncli.layers.stack import LayerPlan, walk
@@ -60,6 +61,8 @@ def initial_network(config: Config, layers: Sequence[LayerPlan], dataset: Datase
         count = max(8, min(1000, 5_000_000 // int(np.prod(layers[0].in_shape))))
         rows = np.random.default_rng(0).permutation(dataset.rows["train"])[:count]
         _fit_to_images(network, as_images(dataset.images.take(rows)))
+    if config.train.init == "he":
+        he_init(layers, network)
     if config.train.init == "identity":
         # Each convolution's first filters start as copies of its input, so a deep stack begins as a shallow one.
         for module in network.children():  # not inside a residual, which passes its input on anyway
