@@ -6,7 +6,7 @@ from torch import Tensor
 
 from cnncli.config.schema import Augment
 from cnncli.nn import transforms
-from cnncli.nn.device import sent
+from cnncli.nn.device import laid_out, sent
 from cnncli.nn.transforms import each, matrices
 
 
@@ -49,7 +49,7 @@ def augment(images: Tensor, targets: Tensor, options: Augment, draws: Draws) -> 
     if options.erase:
         area = draws.uniform(0.02, 0.25) * draws.chance(options.erase)
         images = images.masked_fill(_rectangles(images, area, draws.around(0, 0.6).exp(), draws), 0.5)
-    images = images.contiguous(memory_format=torch.channels_last)  # as they came, and as the network wants them
+    images = laid_out(images)
     return _mix(images, targets, options, draws) if options.mixup or options.cutmix else (images, targets)
 
 

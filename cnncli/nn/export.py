@@ -3,17 +3,15 @@
 import io
 import warnings
 from contextlib import suppress
-from typing import Any
 from unittest import mock
 
 import numpy as np
 import onnx
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from cnncli.nn.inference import ClassifierGraph, Graph, TorchEngine
 from cnncli.nn.network import Network
+from cnncli.nn.pooling import UnevenPoolingAsProducts
 from cnncli.runtime.card import Card
 from cnncli.runtime.engine import INPUT, PROBABILITIES, Engine, OnnxEngine
 from cnncli.runtime.errors import ExportFailed
@@ -52,25 +50,11 @@ def fastest_engine(in_torch: TorchEngine, pixels: np.ndarray) -> Engine:
     return in_torch
 
 
-class _UnevenPoolingAsProducts(TorchFunctionMode):
-    """ONNX has no adaptive pooling to a size that does not divide the input's, which VGG uses below 224 px."""
-
-    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
-        if function is not nn.functional.adaptive_avg_pool2d or np.prod(arguments[1]) == 1:
-            return function(*arguments, **(options or {}))
-        maps, averages = arguments[0], []
-        for given, wanted in zip(map(int, maps.shape[2:]), map(int, np.broadcast_to(arguments[1], 2)), strict=True):
-            edges, places = np.arange(wanted + 1)[:, None] * given / wanted, np.arange(given)
-            covered = (places >= np.floor(edges[:-1])) & (places < np.ceil(edges[1:]))
-            averages.append(torch.tensor(covered / covered.sum(axis=1, keepdims=True), dtype=maps.dtype))
-        return averages[0] @ maps @ averages[1].T
-
-
 def _trace(graph: Graph, pixels: np.ndarray) -> bytes:
     file, names = io.BytesIO(), graph.output_names
     quiet = mock.patch.object(torch._C, "_jit_onnx_log", create=True)  # on failure it would dump the graph to stdout
     # The tracing exporter takes a tenth of the time of the one built on torch.export.
-    with warnings.catch_warnings(action="ignore"), quiet, _UnevenPoolingAsProducts():
+    with warnings.catch_warnings(action="ignore"), quiet, UnevenPoolingAsProducts():
         torch.onnx.export(
             graph,
             (torch.from_numpy(pixels[:1].copy()),),

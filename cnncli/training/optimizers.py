@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from cnncli.nn.device import has_fused_adam
 from cnncli.nn.network import Network
 from cnncli.training.muon import Muon
 from cnncli.training.plan import RunPlan
@@ -31,8 +32,9 @@ def make_optimizers(network: Network, plan: RunPlan) -> list[Optimizer]:
     for_muon = {id(weight) for weight in network.embedder.parameters() if weight.ndim > 1 and weight.shape[0] > 1}
     grouped = defaultdict(list)
     for weight, multiplier in lr_multipliers(network, plan.finetune).items():
-        weight.requires_grad_(multiplier > 0)
-        if multiplier:
+        if weight.requires_grad_(
+            weight.requires_grad and multiplier > 0
+        ).requires_grad:  # a user's module may freeze some
             is_muon = settings.optimizer == "muon" and id(weight) in for_muon
             grouped[is_muon, multiplier, plan.weight_decay if weight.ndim > 1 else 0.0].append(weight)
     groups: dict[bool, list[dict[str, Any]]] = defaultdict(list)
@@ -41,8 +43,10 @@ def make_optimizers(network: Network, plan: RunPlan) -> list[Optimizer]:
     if settings.optimizer == "sgd":
         # Not fused: under fp16, a skipped first step would leave its momentum uninitialised.
         return [torch.optim.SGD(groups[False], momentum=momentum, nesterov=momentum > 0, foreach=True)]
+    if settings.optimizer == "rmsprop":
+        return [torch.optim.RMSprop(groups[False], alpha=momentum, eps=1e-7, foreach=True)]  # Keras's form of it
     adam = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-    optimizers: list[Optimizer] = [adam(groups[False], betas=(momentum, 0.999), fused=True)]
+    optimizers: list[Optimizer] = [adam(groups[False], betas=(momentum, 0.999), fused=has_fused_adam(network.device))]
     if groups[True]:
         dtype = torch.bfloat16 if plan.precision == "bf16" else torch.float32
         optimizers.append(Muon(groups[True], momentum, dtype, settings.fixed_norm))
