@@ -22,6 +22,7 @@ def train(
     out: PathLike | None = None,
     overrides: Overrides = (),
     time: str | float | None = None,
+    backbone: str | None = None,
     resume: PathLike | None = None,
     start_from: PathLike | None = None,
     device: str = "auto",
@@ -35,6 +36,7 @@ def train(
         out: The run's folder, which must not exist. By default a new one under `runs/`.
         overrides: Settings to replace, as `{"train.epochs": 5}` or `["train.epochs=5"]`.
         time: A budget for the whole run, in seconds or as text such as "2m".
+        backbone: The pretrained model to take, such as "resnet18", in place of the automatic choice.
         resume: A run to go on with. With `source` as well, it is started if it does not exist.
         start_from: An earlier run whose settings, weights and split the new one starts from.
         device: auto, cpu, cuda, cuda:N or mps.
@@ -46,6 +48,7 @@ def train(
         CnnError: If training cannot go on, as when the loss diverges or the disk is full.
     """
     changes = loading.parse_overrides(overrides) | ({} if time is None else {"train.time": time})
+    changes = {"model.0.pretrained.name": backbone, **changes} if backbone else changes
     out, resume, start_from = (None if path is None else Path(path) for path in (out, resume, start_from))
     if resume and out and out != resume:
         raise UserError("--resume goes on in the run's own folder, so it takes no other --out.")

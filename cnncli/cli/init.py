@@ -5,6 +5,7 @@ import typer
 
 from cnncli.cli.options import (
     AsFormat,
+    Backbone,
     Device,
     Force,
     Format,
@@ -22,6 +23,7 @@ def init(
     scratch: Annotated[bool, typer.Option("--scratch", help="A stack of layers, not a pretrained backbone.")] = False,
     set_: Set = None,
     time: Time = None,
+    backbone: Backbone = None,
     device: Device = "auto",
     force: Force = False,
     form: AsFormat = Format.text,
@@ -29,7 +31,9 @@ def init(
     """Write a commented config that suits the data."""
     from cnncli.api.init import init
 
-    path = init(data, out, scratch=scratch, overrides=settings(set_, train_time=time), device=device, force=force)
+    path = init(
+        data, out, scratch=scratch, overrides=settings(set_, backbone, train_time=time), device=device, force=force
+    )
     if form is Format.json:
         return say_json({"config": path})
     return say(f"Wrote {path}. Next:", f"  {command('cnn', 'train', path)}")

@@ -37,6 +37,9 @@ SetData = Annotated[
 Time = Annotated[
     str | None, typer.Option("--time", metavar="TIME", help="A budget for the run (or each fold), such as 90s or 2m.")
 ]
+Backbone = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The pretrained model, such as resnet18 or any of timm's.")
+]
 MinConfidence = Annotated[float, typer.Option(min=0, max=1, metavar="P", help="Answer 'unsure' below this.")]
 Threshold = Annotated[
     list[str] | None,
@@ -53,9 +56,10 @@ Source = Annotated[
 OneImage = Annotated[Path, typer.Argument(metavar="IMAGE", exists=True, dir_okay=False)]
 
 
-def settings(given: list[str] | None, **named: object) -> list[str]:
+def settings(given: list[str] | None, backbone: str | None = None, **named: object) -> list[str]:
     """`--set` values, with the options that are short for one: `train_time="2m"` is `train.time=2m`."""
     return [
+        *([f"model.0.pretrained.name={backbone}"] if backbone else []),
         *(given or []),
         *(f"{key.replace('_', '.', 1)}={value}" for key, value in named.items() if value is not None),
     ]

@@ -5,6 +5,7 @@ import typer
 
 from cnncli.cli.options import (
     AsFormat,
+    Backbone,
     Device,
     Format,
     Set,
@@ -26,6 +27,7 @@ def train(
     ] = None,
     set_: Set = None,
     time: Time = None,
+    backbone: Backbone = None,
     resume: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Go on with a run, or extend it with --set train.epochs=N.")
     ] = None,
@@ -43,7 +45,7 @@ def train(
     form: AsFormat = Format.text,
 ) -> None:
     """Train a classifier from a config, or straight from images."""
-    overrides = settings(set_, train_time=time)
+    overrides = settings(set_, backbone, train_time=time)
     if folds:
         if source is None or start_from or processes > 1 or machine.rank() is not None:
             raise UserError("--folds takes a config or data, in one process, without --from.")

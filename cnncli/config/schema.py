@@ -78,14 +78,14 @@ class Train(Options):
     """Images in one step, over all devices. By default 64, or 32 with a backbone."""
     accumulate: int = Field(default=1, ge=1, le=4096)
     """Take each step in this many smaller passes, to save memory."""
-    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
+    optimizer: Literal["adamw", "adam", "sgd", "rmsprop", "muon"] = "adamw"
     """muon takes the hidden weight matrices and leaves the rest to adamw."""
     lr: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate. By default 0.002; 0.05 for sgd, 0.01 for muon; less for fine-tuning."""
+    """The peak learning rate. By default 0.002; 0.05 for sgd, 0.001 for rmsprop, 0.01 for muon; less for fine-tuning."""
     momentum: Share | None = None
-    """For sgd and muon (Nesterov), 0.9 by default; for adam and adamw the first beta."""
+    """0.9 by default: Nesterov's for sgd and muon; for adam and adamw the first beta; for rmsprop its decay."""
     weight_decay: Annotated[float, Field(ge=0, le=100)] | None = None
-    """On weight matrices only. By default 0.01; 0.0005 for sgd; 0 for adam."""
+    """On weight matrices only. By default 0.01; 0.0005 for sgd; 0 for adam and rmsprop."""
     fixed_norm: bool = False
     """With muon, hold each hidden layer's weights at one size, in place of decaying them. It suits short runs."""
     init: Literal["random", "identity", "he"] = "random"
@@ -94,6 +94,8 @@ class Train(Options):
     """How the rate falls to zero after the warm-up."""
     warmup: Share = 0.1
     """The share of the run over which the rate rises."""
+    loss: Literal["cross_entropy", "focal"] = "cross_entropy"
+    """focal scales each image's loss by (1 - p)², so that those already right count less."""
     label_smoothing: Share = 0
     """The share of each target that is spread over all classes."""
     clip: Annotated[float, Field(gt=0)] | None = None
@@ -120,7 +122,17 @@ class Train(Options):
     @property
     def step_settings(self) -> list[str]:
         """The settings given that only gradient steps use, and the fit of a frozen backbone's head does not."""
-        always_used = {"epochs", "time", "label_smoothing", "balance", "finetune", "start_from", "compile", "seed"}
+        always_used = {
+            "epochs",
+            "time",
+            "label_smoothing",
+            "balance",
+            "finetune",
+            "start_from",
+            "compile",
+            "seed",
+            "precision",
+        }
         return list(self.model_dump(exclude_defaults=True, exclude=always_used))
 
 

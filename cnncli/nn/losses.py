@@ -12,12 +12,14 @@ from cnncli.runtime.task import UNCERTAIN, MultiLabel, SingleLabel, Task
 
 _TEMPERATURES = 0.2, 5.0
 _CALIBRATION_IMAGES = 5000
+_FOCAL_GAMMA = 2
 
 
 @dataclass(frozen=True)
 class Loss(ABC):
     task: Task
     smoothing: float = 0.0
+    focal: bool = False
     weights: Tensor | None = None  # for each class; under multi-label, for each label's positives
 
     @abstractmethod
@@ -70,6 +72,13 @@ class Loss(ABC):
 class CrossEntropy(Loss):
     def __call__(self, logits: Tensor, soft_targets: Tensor) -> Tensor:
         logits = self.class_logits(logits)
+        if self.focal:
+            smoothed, logs = (
+                soft_targets * (1 - self.smoothing) + self.smoothing / logits.shape[1],
+                logits.log_softmax(1),
+            )
+            terms = -smoothed * (1 - logs.exp()) ** _FOCAL_GAMMA * logs
+            return (terms if self.weights is None else terms * self.weights).sum(1).mean()
         return functional.cross_entropy(logits, soft_targets, self.weights, label_smoothing=self.smoothing)
 
     def soft_targets(self, targets: np.ndarray) -> Tensor:
@@ -91,8 +100,12 @@ class BinaryCrossEntropy(Loss):
 
     def __call__(self, logits: Tensor, soft_targets: Tensor) -> Tensor:
         smoothed = soft_targets.nan_to_num() * (1 - self.smoothing) + self.smoothing / 2
-        is_known = (~soft_targets.isnan()).float()
-        return functional.binary_cross_entropy_with_logits(logits.float(), smoothed, is_known, pos_weight=self.weights)
+        terms = functional.binary_cross_entropy_with_logits(
+            logits.float(), smoothed, reduction="none", pos_weight=self.weights
+        )
+        if self.focal:
+            terms = terms * torch.lerp(logits.float().sigmoid(), (-logits.float()).sigmoid(), smoothed) ** _FOCAL_GAMMA
+        return (terms * ~soft_targets.isnan()).mean()
 
     def soft_targets(self, targets: np.ndarray) -> Tensor:
         return torch.from_numpy(np.where(targets == UNCERTAIN, np.nan, targets)).float()
@@ -111,5 +124,5 @@ class BinaryCrossEntropy(Loss):
 _LOSSES: dict[type[Task], type[Loss]] = {SingleLabel: CrossEntropy, MultiLabel: BinaryCrossEntropy}
 
 
-def loss_for(task: Task, smoothing: float = 0.0) -> Loss:
-    return _LOSSES[type(task)](task, smoothing)
+def loss_for(task: Task, smoothing: float = 0.0, focal: bool = False) -> Loss:
+    return _LOSSES[type(task)](task, smoothing, focal)

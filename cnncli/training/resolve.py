@@ -135,6 +135,9 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
         for section, keys in (("data", ["size", "background"]), ("train", _SETTLED_AT_START))
     }
     config = wanted.config.changed(**left_open).model_copy(update={"sweep": None})
+    if config.backbone and stored.backbone:
+        settled = {key: getattr(stored.backbone, key) for key, value in config.backbone if value == "auto"}
+        config = config.model_copy(update={"model": [config.backbone.model_copy(update=settled), *config.model[1:]]})
     if (changed := differences(stored, config, _MAY_CHANGE)) and run.checkpoint_file.exists():
         what = "layers" if changed.startswith("model.") else "settings"
         raise UserError(f"{run} cannot resume with other {what} ({changed}). Start a new run instead.")

@@ -37,7 +37,7 @@ pytestmark = pytest.mark.usefixtures("quick")
 LAYERS = [{"conv": {"filters": 4, "batchnorm": True}}, {"conv": 4}, "flatten", {"dropout": 0.3}]
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "muon"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "rmsprop", "muon"])
 def test_a_run_that_was_interrupted_and_crashed_ends_bit_for_bit_the_same(pets, optimizer):
     values = config(pets, LAYERS, {"rotate": 20, "flip": "both", "cutmix": 1}, optimizer=optimizer, ema=0.9)
     unbroken = cnncli.train(values)

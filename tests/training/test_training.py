@@ -125,6 +125,8 @@ def test_muon_matches_torchs_and_takes_filters():
         {"seed": 1},
         {"precision": "bf16"},
         {"optimizer": "muon"},
+        {"optimizer": "rmsprop"},
+        {"loss": "focal"},
         {"balance": "sample"},
         {"ema": 0.9},
     ],
