@@ -1,8 +1,9 @@
 """Finding what is wrong with a data set, without a trained model and without changing a file."""
 
 import os
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,27 +11,34 @@ from cnncli.config import loading
 from cnncli.config.defaults import PHOTO_SIZE
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config, Settings
-from cnncli.data import lookalikes, splits
+from cnncli.data.dataset import named_groups, training_task
 from cnncli.data.fitting import load_fitted
+from cnncli.data.groups import Groups, find_groups
 from cnncli.data.images import Images
 from cnncli.data.manifest import Sample, encode, sorted_classes
+from cnncli.data.signatures import for_thumbnails, signatures_of
+from cnncli.data.splits import joined, members
 from cnncli.layers.options import pair
-from cnncli.runtime.errors import UserError
-from cnncli.runtime.pixels import Preprocessing, load
+from cnncli.runtime.errors import UserError, listed
+from cnncli.runtime.pixels import Preprocessing, Source, load
 from cnncli.support.text import counted, printable
 from cnncli.training.resolve import Setup, data_only, resolve
 
 KINDS = {
     "unreadable": ("unreadable files", "Training leaves these out. Replace or remove them."),
     "conflict": ("pictures under two labels", "One of the labels is wrong, or the picture fits neither."),
-    "leak": ("leaks between splits", "These make the score look better than it is. Keep each picture in one split."),
-    "duplicate": ("duplicates", "Resized or re-encoded copies can land on both sides of an automatic split."),
+    "leak": (
+        "leaks between splits",
+        "Scores leave out what is related to a training image. Keep each group in one split.",
+    ),
+    "duplicate": ("duplicates", "They stay in one split and count once, but add nothing."),
     "wrong_label": ("likely wrong labels", "A model that never saw these images disagrees; look before you relabel."),
     "imbalance": ("rare classes", "Add images of them, or set `train.balance: weights`."),
 }
 
 _RARE = 0.2  # of the largest class
-_MOST_ON_THE_PAGE = 60
+_MOST_DISPUTED = 0.25  # of a class; beyond that the model is likelier to be at fault than the labels
+_MOST_ON_THE_PAGE, _GROUPS_ON_THE_PAGE = 60, 12
 
 
 @dataclass(frozen=True)
@@ -47,18 +55,34 @@ class Checkup:
     classes: dict[str, int]
     findings: list[Finding]
     notes: list[str]
+    related: list[list[str]]  # the paths in each group that is more than copies, the largest first
+    preprocessing: Preprocessing  # these two are for showing the images
+    sources: dict[str, Source]  # of those that are no files, by name
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("preprocessing", "sources")}
 
     def sentences(self) -> list[str]:
         counts = Counter(finding.kind for finding in self.findings)
         found = [f"{title.capitalize()}: {counts[kind]:,}" for kind, (title, _) in KINDS.items() if counts[kind]]
         checked = f"Checked {counted(self.images, 'image')} in {counted(len(self.classes), 'class')}."
+        if self.related:
+            groups = f"{sum(map(len, self.related)):,} related images form {counted(len(self.related), 'group')}"
+            checked += f" {groups}, which no automatic split parts."
         return [checked, *(found or ["Nothing is wrong with them."]), *self.notes]
 
     def page(self, title: str) -> str:
         """The findings as HTML, with thumbnails."""
         from cnncli.reports.pages import render
 
-        return render("check", title=title, checkup=self, kinds=KINDS, most=_MOST_ON_THE_PAGE)
+        return render(
+            "check",
+            title=title,
+            checkup=self,
+            kinds=KINDS,
+            most=_MOST_ON_THE_PAGE,
+            groups=self.related[:: len(self.related) // _GROUPS_ON_THE_PAGE + 1],
+        )
 
     def exclude_list(self) -> str:
         """The text of a file for `data.exclude`, with each path under its reason."""
@@ -78,64 +102,102 @@ def check(source: ConfigSource, *, overrides: Overrides = (), labels: bool = Tru
     is_data = isinstance(source, str | os.PathLike) and not loading.is_config(source)
     setup: Setup[Settings] = data_only(source, changes) if is_data else resolve(source, changes)  # type: ignore[arg-type]
     samples, data = setup.manifest.labelled, setup.config.data
-    thumbnails = data.preprocessing(lookalikes.SIDE).squashed(lookalikes.SIDE)
-    images = load_fitted(samples, thumbnails, data)
+    training_task(setup.manifest)  # refuses what training would
+    images = load_fitted(samples, for_thumbnails(data.preprocessing(PHOTO_SIZE)), data)
     readable = np.setdiff1d(np.arange(len(samples)), list(images.errors))
     classes = sorted_classes(label for sample in samples for label in sample.labels)
     encoded = encode(samples, task := setup.manifest.task(classes))
     counts = dict(zip(classes, task.counts(encoded[readable]).tolist(), strict=True))
-    group_id = _copies(images, readable)
+    is_divided = np.isin(np.arange(len(samples)), readable) & [sample.split == "train" for sample in samples]
+    signatures = signatures_of(images, named_groups(samples, data))
+    groups = find_groups(signatures, strata=np.where(is_divided, task.strata(encoded), -1))
+    if not data.related:  # copies are still worth knowing of
+        groups = replace(groups, group_id=joined(groups.copy_id, signatures["group"]))
 
     findings = [
         Finding("unreadable", [samples[row].path], why, [samples[row].path]) for row, why in images.errors.items()
     ]
-    findings += _copy_findings(samples, images, group_id)
+    findings += _copy_findings(samples, images, groups.copy_id) + _group_leaks(samples, groups)
     largest = max(counts, key=counts.__getitem__, default="")
-    for name, count in counts.items():
-        if count < _RARE * counts[largest]:
-            findings.append(
-                Finding("imbalance", [], f"{name} has {counted(count, 'image')}, and {largest} {counts[largest]:,}")
-            )
+    rare = [name for name, count in counts.items() if count < _RARE * counts[largest]]
+    for name in rare:
+        detail = f"{name} has {counted(counts[name], 'image')}, and {largest} {counts[largest]:,}"
+        findings.append(Finding("imbalance", [], detail))
     notes = _lost_detail(images, readable, setup.config)
+    if cut := sorted_classes(label for row in np.flatnonzero(groups.is_cut) for label in samples[row].labels):
+        notes.append(f"Nearly all images of {listed(cut)} look like one scene or series. Add others, to score on.")
     if labels and len(classes) > 1:
         from cnncli.analysis.suspects import suspect_labels
 
         try:
-            suspects = suspect_labels(images, readable, encoded, task, group_id, device)
+            suspects = suspect_labels(images, readable, encoded, task, groups.group_id, device)
             findings += [Finding("wrong_label", [samples[row].path], why, [samples[row].path]) for row, why in suspects]
         except UserError as error:
             notes.append(f"Labels were not checked. {error}")
-    return Checkup(len(samples), counts, sorted(findings, key=lambda f: list(KINDS).index(f.kind)), notes)
+    findings = _sparing(findings, samples, counts, rare, notes)
+    beyond_copies = [rows for rows in _plural(groups.group_id) if np.ptp(groups.copy_id[rows])]
+    related = [[samples[row].path for row in rows] for rows in beyond_copies] if data.related or data.group else []
+    findings.sort(key=lambda finding: list(KINDS).index(finding.kind))
+    related.sort(key=len, reverse=True)
+    sources = {sample.path: sample.image for sample in samples if sample.image is not None}
+    return Checkup(len(samples), counts, findings, notes, related, images.preprocessing, sources)
 
 
-def _copies(images: Images, readable: np.ndarray) -> np.ndarray:
-    """A number for each row, which it shares with the copies of its picture."""
-    fingerprints = images.facts["fingerprint"]
-    distinct = readable[np.unique(fingerprints[readable], return_index=True)[1]]
-    return splits.group_ids(fingerprints.tolist(), links=lookalikes.lookalike_pairs(images, distinct))
+def _plural(ids: np.ndarray) -> list[np.ndarray]:
+    """The rows of each id that several have."""
+    rows = np.flatnonzero(np.bincount(ids)[ids] > 1)
+    return [rows[part] for part in members(ids[rows])]
 
 
-def _copy_findings(samples: list[Sample], images: Images, group_id: np.ndarray) -> list[Finding]:
-    members = defaultdict(list)
-    for row in np.flatnonzero(np.bincount(group_id)[group_id] > 1).tolist():
-        members[group_id[row]].append(row)
+def _copy_findings(samples: list[Sample], images: Images, copy_id: np.ndarray) -> list[Finding]:
     findings = []
-    for rows in members.values():
+    for copies in _plural(copy_id):
         # The one to keep comes first: a held-out copy, so that scores stay comparable, or else the largest.
-        rows.sort(key=lambda row: (samples[row].split == "train", -int(images.facts["size"][row].prod())))
+        rows = sorted(copies, key=lambda row: (samples[row].split == "train", -int(images.facts["size"][row].prod())))
         paths = [samples[row].path for row in rows]
         how = "identical files" if len(set(images.facts["hash"][rows])) == 1 else "the same picture"
-        labels, in_splits = (
-            sorted({";".join(sorted(samples[row].labels)) for row in rows}),
-            sorted({samples[row].split for row in rows}),
-        )
+        labels = sorted({";".join(sorted(samples[row].labels)) for row in rows if samples[row].is_labelled})
+        in_splits = sorted({samples[row].split for row in rows})
         if len(labels) > 1:
             findings.append(Finding("conflict", paths, f"{how} labelled {' and '.join(labels)}", paths))
         if len(in_splits) > 1:
             findings.append(Finding("leak", paths, f"{how} in {' and '.join(in_splits)}", paths[1:]))
-        if len(labels) == len(in_splits) == 1:
+        if len(labels) < 2 and len(in_splits) == 1:
             findings.append(Finding("duplicate", paths, how, paths[1:]))
     return findings
+
+
+def _group_leaks(samples: list[Sample], groups: Groups) -> list[Finding]:
+    """The groups that span splits, other than by being copies of one picture. Which side to keep is the user's call."""
+    findings = []
+    for rows in _plural(groups.group_id):
+        first_of = {samples[row].split: row for row in rows[::-1]}
+        if len(first_of) > 1 and np.ptp(groups.copy_id[rows]):
+            names = sorted({name for row in rows if (name := samples[row].group)})
+            what = f"the group {listed(names, 3)}" if names else "related pictures"
+            paths = [samples[row].path for row in dict.fromkeys([*first_of.values(), *rows])]
+            findings.append(Finding("leak", paths, f"{what} in {' and '.join(sorted(first_of))}"))
+    return findings
+
+
+def _sparing(
+    findings: list[Finding], samples: list[Sample], counts: dict[str, int], rare: list[str], notes: list[str]
+) -> list[Finding]:
+    """The findings, without leaving out doubtful images of a class that can ill spare them. A note says so.
+
+    A model disputes the labels of a rare or hard class far more often than they are wrong.
+    """
+    labels = {sample.path: sample.labels for sample in samples}
+    disputed = Counter(name for f in findings if f.kind == "wrong_label" for name in labels[f.paths[0]])
+    hard = [name for name, count in disputed.items() if count > _MOST_DISPUTED * counts[name]]
+    protected, spared, kept = {"conflict": set(rare), "wrong_label": {*rare, *hard}}, set(), []
+    for finding in findings:
+        classes = protected.get(finding.kind, set())
+        spared |= {name for path in finding.leave_out for name in classes.intersection(labels[path])}
+        kept.append(replace(finding, leave_out=[p for p in finding.leave_out if classes.isdisjoint(labels[p])]))
+    if spared:
+        notes.append(f"The exclude list spares the doubtful images of {listed(sorted(spared))}: look at them yourself.")
+    return kept
 
 
 def _lost_detail(images: Images, readable: np.ndarray, config: Settings) -> list[str]:
@@ -150,7 +212,8 @@ def _lost_detail(images: Images, readable: np.ndarray, config: Settings) -> list
         full_width, full_height = images.facts["size"][row].tolist()
         scale = min(1, 2048 / max(full_width, full_height))
         size = max(2, round(full_width * scale)), max(2, round(full_height * scale))
-        full = load(images.paths[row], Preprocessing(size[1], size[0], "gray")).pixels[..., 0]
+        whole = replace(images.preprocessing, height=size[1], width=size[0], color="gray")
+        full = load(images.sources[row], whole).pixels[..., 0]
         shrunk = load(load(full, Preprocessing(height, width, "gray")).pixels, Preprocessing(size[1], size[0], "gray"))
         kept.append((_edges(shrunk.pixels[..., 0]) + 1e-6) / (_edges(full) + 1e-6))
         sizes.append((full_width, full_height))

@@ -1,16 +1,27 @@
 """Cross-validation: a run for each fold, graded on images that neither trained nor chose it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
+import numpy as np
+
+from cnncli.analysis.evaluate import evaluate
 from cnncli.config import loading
 from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config
+from cnncli.data.groups import Groups
+from cnncli.data.splits import first_rows
+from cnncli.runs.answers import TEST_ANSWERS, read_answers
 from cnncli.runs.folder import Run
+from cnncli.runs.model import Model
+from cnncli.runs.split_file import read_split, recorded_groups
+from cnncli.runtime.engine import PROBABILITIES
 from cnncli.runtime.errors import UserError
+from cnncli.scoring.estimate import Estimate
+from cnncli.scoring.evaluation import Evaluation
 from cnncli.support import files
 from cnncli.support.progress import log, reporting
 from cnncli.support.text import command
@@ -26,6 +37,11 @@ _MEASURES = ("accuracy", "balanced_accuracy", "macro_f1", "map")
 class CrossValidation:
     path: Path
     folds: list[dict[str, Any]]  # each fold's scores
+    pooled: Evaluation  # every image, answered by the fold that had not seen it
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate.of(self.pooled, "out_of_fold")
 
     def spread(self) -> dict[str, dict[str, float]]:
         """Each measure's mean and standard deviation over the folds."""
@@ -33,7 +49,8 @@ class CrossValidation:
         return {name: {"mean": mean(values), "std": stdev(values)} for name, values in columns.items()}
 
     def to_json(self) -> dict[str, Any]:
-        return {"run": str(self.path), **self.spread(), "folds": self.folds}
+        pooled = {"estimate": self.estimate.to_json(), "pooled": self.pooled.to_json(is_brief=True)}
+        return {"run": str(self.path), **pooled, **self.spread(), "folds": self.folds}
 
 
 def cross_validate(
@@ -68,13 +85,13 @@ def cross_validate(
         parent = open_parts(setup, f"{setup.name}-folds", folder, may_exist=resume)
         try:
             with discarded_if_refused(parent):
-                scores = [_fold(setup, parent, number, folds, device).result["test"] for number in range(1, folds + 1)]
+                runs = [_fold(setup, parent, number, folds, device) for number in range(1, folds + 1)]
         except KeyboardInterrupt:
             again = command("cnn", "train", parent.config_file, "--folds", folds, "--resume", parent)
             raise KeyboardInterrupt(f"Stopped. Go on with:\n  {again}") from None
-    result = CrossValidation(parent.path, scores)
+    result = CrossValidation(parent.path, [run.result["test"] for run in runs], _pooled(runs, device))
     summary = [f"{name} {value['mean']:.1%} +/- {value['std']:.1%}" for name, value in result.spread().items()]
-    files.write_json(parent.result_file, result.to_json() | {"summary": summary})
+    files.write_json(parent.result_file, result.to_json() | {"summary": [*result.estimate.sentences(), *summary]})
     return result
 
 
@@ -86,3 +103,17 @@ def _fold(setup: Setup[Config], parent: Run, number: int, folds: int, device: st
         return setup.with_config(resumed(existing, config, {}).config if existing else config)
 
     return launch(Job(of_fold, resume=parent.path / f"fold-{number}", device=device), finish_part)
+
+
+def _pooled(runs: list[Run], device: str) -> Evaluation:
+    card, lines, parts = Model.of_run(runs[0]).card, [], []
+    for run in runs:
+        lines += [line for line in read_split(run) if line.split == "test"]
+        answers = read_answers(run, TEST_ANSWERS)  # folds of format 1 kept none
+        parts.append((answers or evaluate(model=run, split="test", device=device)).probabilities)
+    copy_id = first_rows(np.array([line.fingerprint for line in lines], "S"))
+    groups = replace(Groups.none(len(lines)), group_id=copy_id, copy_id=copy_id)
+    if all(line.group_id for line in lines):
+        groups = recorded_groups(lines)
+    samples = [line.sample(card.multi_label) for line in lines]
+    return Evaluation("out-of-fold", card.task, samples, {PROBABILITIES: np.concatenate(parts)}, groups)

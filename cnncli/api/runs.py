@@ -8,6 +8,7 @@ from typing import Any
 from cnncli.config import loading
 from cnncli.runs.folder import RUNS, Run, find_runs
 from cnncli.runtime.errors import UserError
+from cnncli.scoring.estimate import Estimate
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,13 @@ class RunRow:
     state: str  # finished, running, stopped or damaged
     epochs: int
     seconds: float
+    estimate: Estimate | None  # None until it is finished, and for runs of format 1
     val: float | None  # accuracy, or mAP
     test: float | None
     settings: dict[str, Any]  # those in which the runs differ
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"estimate": self.estimate and self.estimate.to_json()}
 
 
 def list_runs(folder: str | os.PathLike[str] = RUNS) -> list[RunRow]:
@@ -36,7 +41,7 @@ def _row(run: Run) -> RunRow:
         config, history = loading.load_config(run.config_file), run.history
         result = run.result if run.is_finished else {}
     except (UserError, ValueError):
-        return RunRow(str(run), "damaged", 0, 0, None, None, {})
+        return RunRow(str(run), "damaged", 0, 0, None, None, None, {})
     scores = {
         split: result[split].get("map", result[split]["accuracy"]) for split in ("val", "test") if split in result
     }
@@ -47,6 +52,7 @@ def _row(run: Run) -> RunRow:
         "finished" if result else "running" if _is_locked(run) else "stopped",
         history[-1]["epoch"] if history else 0,
         result.get("seconds", sum(line["seconds"] for line in history)),
+        Estimate.from_result(result),
         scores.get("val", max(so_far, default=None)),
         scores.get("test"),
         settings,

@@ -40,7 +40,7 @@ def check(
     found = check(source, overrides=set_ or (), labels=labels, device=device)
     write_all({page: found.page(f"Check of {source}")} | ({listing: found.exclude_list()} if listing else {}))
     if form is ListFormat.json:
-        say_json({**vars(found), "page": out})
+        say_json({**found.to_json(), "page": out})
     elif form is ListFormat.csv:
         rows = [(n, f.kind, path, f.detail) for n, f in enumerate(found.findings, 1) for path in f.paths or [""]]
         say_csv([("finding", "kind", "path", "detail"), *rows])

@@ -2,35 +2,47 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from cnncli.scoring.evaluation import Evaluation
-from cnncli.scoring.metrics import most_confused
-from cnncli.support.text import table
+from cnncli.scoring.intervals import Interval
+from cnncli.scoring.metrics import most_confused, rarer_class
+from cnncli.support.text import counted, table
 
 if TYPE_CHECKING:
     from cnncli.analysis.robustness import Robustness
     from cnncli.api.folds import CrossValidation
+    from cnncli.scoring.comparison import Comparison
 
 _MOST_CLASSES_IN_A_MATRIX = 20
+_MOST_LINES = 10
 
 
 def evaluation_text(evaluation: Evaluation, by_threshold: list[str] | None) -> str:
     scores, classes = evaluation.scores, evaluation.classes
-    overall = f"Balanced accuracy {scores.balanced_accuracy:.1%}, macro" if scores.map is None else "Macro"
-    overall += f" F1 {scores.macro_f1:.1%}, calibration error {scores.calibration_error:.1%}."
+    overall = [f"macro F1 {scores.macro_f1:.1%}", f"calibration error {scores.calibration_error:.1%}"]
+    if scores.auc is not None:
+        overall.insert(0, f"AUC {_with_interval(scores.auc, scores.auc_interval)}")
+    if scores.map is None:
+        overall.insert(
+            0, f"balanced accuracy {_with_interval(scores.balanced_accuracy, scores.balanced_accuracy_interval)}"
+        )
     rows = [
         [
             name,
-            *(f"{value:.1%}" if c.support else "-" for value in (c.precision, c.recall, c.f1, c.average_precision)),
+            f"{c.precision:.1%}" if c.answered else "-",
+            _with_interval(c.sensitivity, c.sensitivity_interval),
+            _with_interval(c.specificity, c.specificity_interval),
+            _with_interval(c.auc, c.auc_interval),
+            *(f"{value:.1%}" if c.support else "-" for value in (c.f1, c.average_precision)),
             f"{c.support:,}",
         ]
         for name, c in scores.per_class.items()
     ]
     parts = [
-        "\n".join([*evaluation.sentences(), overall]),
-        table([["class", "precision", "recall", "F1", "AP", "images"], *rows]),
+        "\n".join([*evaluation.sentences(), f"Also: {', '.join(overall)}."]),
+        table([["class", "precision", "sensitivity (recall)", "specificity", "AUC", "F1", "AP", "images"], *rows]),
     ]
+    if evaluation.per_group:
+        parts.append(_groups_text(evaluation))
     if scores.confusion and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
         matrix = [[name, *counts] for name, counts in zip(classes, scores.confusion, strict=True)]
         parts.append(table([["true \\ predicted", *(name[:10] for name in classes)], *matrix]))
@@ -40,13 +52,47 @@ def evaluation_text(evaluation: Evaluation, by_threshold: list[str] | None) -> s
                 [["most confused: true", "taken for", "images"], *most_confused(scores.confusion, classes)], left=(0, 1)
             )
         )
-    # Of two classes, the rarer is usually the one to be caught.
-    rarer = classes[::-1][int(np.argmin([c.support for c in scores.per_class.values()][::-1]))]
-    for name in by_threshold or ([rarer] if len(classes) == 2 else []):
+    for name in by_threshold or ([rarer_class(scores)] if len(classes) == 2 else []):
         if curve := evaluation.thresholds(name):
             points = [[f"{p['threshold']:g}", f"{p['precision']:.1%}", f"{p['recall']:.1%}"] for p in curve]
             parts.append(table([[f"--threshold {name}=", "precision", "recall"], *points]))
     return "\n\n".join(parts)
+
+
+def comparison_text(found: "Comparison") -> str:
+    scores = found.a.scores
+    groups = f" in {counted(scores.groups, 'group')}" if scores.groups < scores.images else ""
+    sides = [
+        [letter, name, _with_interval(side.scores.main, side.scores.main_interval), f"{alone:,}"]
+        for letter, name, side, alone in zip(
+            "AB", found.names, (found.a, found.b), (found.only_a_right, found.only_b_right), strict=True
+        )
+    ]
+    test = "" if found.p_value is None else f" (sign test p = {found.p_value:.2g})"
+    parts = [
+        f"{found.a.split}, {counted(scores.images, 'image')}{groups} that neither model has seen:",
+        table([["", "model", found.a.task.measure, "right alone"], *sides], left=(0, 1)),
+        f"B less A is {found.sentence()}{test}.",
+        *found.a.qualifiers(),
+    ]
+    if found.disagreements:
+        rows = [[each.path, each.label, each.a, each.b] for each in found.disagreements[:_MOST_LINES]]
+        rest = "; --format json lists all" if len(found.disagreements) > _MOST_LINES else ""
+        parts += ["", f"They disagree on {counted(len(found.disagreements), 'image')}{rest}:"]
+        parts.append(table([["image", "label", "A", "B"], *rows], left=range(4)))
+    return "\n".join(parts)
+
+
+def folds_text(found: "CrossValidation") -> str:
+    spread = found.spread()
+    rows = [
+        [number, fold["images"], *(f"{fold[name]:.1%}" for name in spread)]
+        for number, fold in enumerate(found.folds, 1)
+    ]
+    rows += [[key, "", *(f"{figures[key]:.1%}" for figures in spread.values())] for key in ("mean", "std")]
+    header = ["fold", "images", *(name.replace("_", " ") for name in spread)]
+    advice = "For a model to use, train once more without --folds."
+    return "\n".join([table([header, *rows]), "", *found.estimate.sentences(), advice])
 
 
 def robustness_text(found: "Robustness") -> str:
@@ -59,9 +105,19 @@ def robustness_text(found: "Robustness") -> str:
     )
 
 
-def folds_text(result: "CrossValidation") -> str:
-    spread = result.spread()
-    rows = [[n, fold["images"], *(f"{fold[name]:.1%}" for name in spread)] for n, fold in enumerate(result.folds, 1)]
-    rows += [[key, "", *(f"{figures[key]:.1%}" for figures in spread.values())] for key in ("mean", "std")]
-    header = ["fold", "images", *(name.replace("_", " ") for name in spread)]
-    return f"{table([header, *rows])}\n\nFor a model to use, train once more without --folds."
+def _groups_text(evaluation: Evaluation) -> str:
+    weakest = sorted(evaluation.per_group.items(), key=lambda item: item[1].accuracy)
+    rows = [
+        [name, f"{g.images:,}", f"{g.accuracy:.1%}", "several" if g.label is None else g.label, g.predicted]
+        for name, g in weakest[:_MOST_LINES]
+    ]
+    lines = [table([["group, weakest first", "images", "right", "label", "answer"], *rows], left=(0, 3, 4))]
+    if len(weakest) > _MOST_LINES:
+        lines.append(f"--format json has all {len(weakest):,} groups.")
+    if evaluation.by_group:
+        lines.append(f"With one answer for each group: {evaluation.by_group.headline()}")
+    return "\n".join(lines)
+
+
+def _with_interval(value: float | None, interval: Interval | None) -> str:
+    return f"{value:.1%} ({100 * interval[0]:.1f}-{100 * interval[1]:.1f})" if interval else "-"

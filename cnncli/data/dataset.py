@@ -1,6 +1,6 @@
 """A manifest made ready for training: decoded, cleared of unreadable files, and split."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,14 +9,16 @@ from cnncli.config.data import Data
 from cnncli.config.data.splits import DEFAULT_VAL
 from cnncli.data import splits
 from cnncli.data.fitting import load_as_before, load_fitted
+from cnncli.data.groups import Exposure, Groups, find_groups
 from cnncli.data.images import Images
 from cnncli.data.layouts.folders import EXPECTED_LAYOUT
 from cnncli.data.manifest import SPLITS, Manifest, Sample, encode, sorted_classes
+from cnncli.data.origins import Origin, may_score
+from cnncli.data.signatures import NO_SIGNATURES, are_among, signatures_of
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.pixels import Preprocessing
 from cnncli.runtime.task import Task
 from cnncli.support.progress import log
-from cnncli.support.text import counted
 
 _TRAIN, _VAL, _TEST, _UNUSED = range(4)
 
@@ -27,7 +29,8 @@ class Earlier:
 
     classes: list[str] = field(default_factory=list)
     splits: Mapping[str, Set[str]] = field(default_factory=dict)  # each one's hashes and fingerprints
-    is_resumed: bool = False
+    ancestors: np.ndarray = field(default_factory=NO_SIGNATURES.copy)  # of all that earlier models were trained on
+    is_resumed: bool = False  # it is this very run, so no image may change its split
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,26 @@ class Dataset:
     task: Task
     targets: np.ndarray
     images: Images
-    group_id: np.ndarray  # equal for images that are identical or in one group
+    signatures: np.ndarray
+    ancestors: np.ndarray  # the signatures of all that earlier models were trained on
+    groups: Groups  # with the exposure that the ancestors alone give
     rows: dict[str, np.ndarray]
 
     @property
     def classes(self) -> list[str]:
         return self.task.classes
 
+    @property
+    def group_id(self) -> np.ndarray:
+        return self.groups.group_id
+
     def counts(self, split: str) -> np.ndarray:
         return self.task.counts(self.targets[self.rows[split]])
 
-    def seen(self, split: str) -> np.ndarray:
-        """Which of a split's images are identical to a training image."""
-        fingerprints = self.images.facts["fingerprint"]
-        return np.isin(fingerprints[self.rows[split]], fingerprints[self.rows["train"]])
+    def groups_after_learning(self, splits: Sequence[str]) -> Groups:
+        """The groups, with each image's exposure to a model that has also learnt these `splits`."""
+        fingerprints, rows = self.images.facts["fingerprint"], np.concatenate([self.rows[name] for name in splits])
+        return self.groups.knowing(np.isin(fingerprints, fingerprints[rows]))
 
 
 def training_task(manifest: Manifest, samples: list[Sample] | None = None) -> Task:
@@ -61,22 +70,32 @@ def training_task(manifest: Manifest, samples: list[Sample] | None = None) -> Ta
     if len(task.classes) < task.fewest_classes:
         what = f"only one class, {task.classes[0]!r}" if task.classes else "no classes"
         raise UserError(f"The training images have {what}, and a classifier needs two.\n\n{EXPECTED_LAYOUT}")
+    if samples is None:
+        encode([sample for sample in manifest.labelled if sample.split != "train"], task)  # refuses unknown classes
     return task
+
+
+def named_groups(samples: Sequence[Sample], data: Data) -> list[str | None]:
+    """The groups that the `data` names for its `samples`. Without `data.group` they are guesses, which can be off."""
+    return [sample.group if data.related or data.group else None for sample in samples]
+
+
+def may_score_samples(samples: Sequence[Sample]) -> np.ndarray:
+    """A mask of the `samples` that may be held out: all, unless a label file says that some were picked on purpose."""
+    origins = [getattr(sample, "origin", Origin.GIVEN) for sample in samples]
+    is_fair = may_score(origins)
+    return is_fair if is_fair.any() else np.array([origin is Origin.CHOSEN for origin in origins])
 
 
 def prepare(
     manifest: Manifest, data: Data, preprocessing: Preprocessing, seed: int, earlier: Earlier | None = None
 ) -> Dataset:
     earlier, samples = earlier or Earlier(), manifest.labelled
-    encode(
-        [s for s in samples if s.split != "train"], listed_task := training_task(manifest)
-    )  # refuses unknown classes
-    known = {name for names in earlier.splits.values() for name in names}
-    images = (
-        load_as_before(samples, preprocessing, known)
-        if earlier.is_resumed
-        else load_fitted(samples, preprocessing, data)
-    )
+    listed_task = training_task(manifest)
+    if earlier.is_resumed:
+        images = load_as_before(samples, preprocessing, {name for names in earlier.splits.values() for name in names})
+    else:
+        images = load_fitted(samples, preprocessing, data)
     _report_unreadable(images)
     readable = np.ones(len(samples), bool)
     readable[list(images.errors)] = False
@@ -89,12 +108,15 @@ def prepare(
     targets = np.zeros((len(samples), *encoded.shape[1:]), encoded.dtype)
     targets[readable] = encoded
 
-    group_id = splits.group_ids(images.facts["fingerprint"].tolist(), [sample.group for sample in samples])
     place = np.where(readable, [SPLITS.index(sample.split) for sample in samples], _UNUSED)
-    _split_automatically(place, task.strata(targets), group_id, _pinned(images, group_id, earlier), data, seed)
+    strata, is_divided = task.strata(targets), (place == _TRAIN) | ((place == _VAL) & bool(data.fold))
+    signatures = signatures_of(images, named_groups(samples, data), look=data.related)
+    groups = find_groups(signatures, earlier.ancestors, np.where(is_divided, strata, -1))
+    groups = groups.knowing(are_among(images.facts, earlier.ancestors))
+    _Splitter(place, strata, groups, may_score_samples(samples), seed).split(data, images, earlier)
     rows = {name: np.flatnonzero(place == number) for number, name in enumerate(SPLITS)}
 
-    dataset = Dataset(samples, task, targets, images, group_id, rows)
+    dataset = Dataset(samples, task, targets, images, signatures, earlier.ancestors, groups, rows)
     _report_splits(dataset, data)
     return dataset
 
@@ -109,38 +131,67 @@ def _report_unreadable(images: Images) -> None:
     log.warning(f"{share} are unreadable and left out; a run lists them in unreadable.csv.{''.join(examples)}")
 
 
-def _pinned(images: Images, group_id: np.ndarray, earlier: Earlier) -> list[np.ndarray]:
-    """For each split, the rows whose group an earlier run had in it."""
-    return [np.isin(group_id, group_id[images.are_among(earlier.splits.get(split, set()))]) for split in SPLITS]
+@dataclass(frozen=True)
+class _Splitter:
+    """Moves training images, in `place`, to the splits that the user gave as a share or left to us."""
 
+    place: np.ndarray
+    strata: np.ndarray
+    groups: Groups
+    may_score: np.ndarray
+    seed: int
 
-def _split_automatically(
-    place: np.ndarray, stratum: np.ndarray, group_id: np.ndarray, pinned: list[np.ndarray], data: Data, seed: int
-) -> None:
-    """Move training images to the splits that the user gave as a share, or left to us."""
-    totals = np.bincount(stratum[place == _TRAIN], minlength=int(stratum.max()) + 1)
+    def split(self, data: Data, images: Images, earlier: Earlier) -> None:
+        place = self.place
+        val = DEFAULT_VAL if data.val is None and not (place == _VAL).any() else data.val
+        was_in = [images.are_among(earlier.splits.get(split, set())) for split in SPLITS]
+        totals = self._count(place == _TRAIN)
+        if data.fold:
+            val = val if isinstance(val, float) else DEFAULT_VAL
+            if not earlier.is_resumed:
+                self._hold_out(_TEST, data.test, totals, was_in, is_resumed=False)
+            place[place == _TEST] = _UNUSED
+            place[place == _VAL] = _TRAIN
+            if earlier.is_resumed:
+                if isinstance(data.test, float):  # that share is in no fold's record
+                    place[~np.any(was_in, axis=0)] = _UNUSED
+                place[(place == _TRAIN) & was_in[_TEST]] = _TEST
+            else:
+                self._hold_out_fold(*map(int, data.fold.split("/")))
+        else:
+            self._hold_out(_TEST, data.test, totals, was_in, earlier.is_resumed)
+        self._hold_out(_VAL, val, totals, was_in, earlier.is_resumed)
 
-    def hold_out(split: int, share: float | str | None) -> None:
-        if isinstance(share, float) and share:
-            place[(place == _TRAIN) & pinned[split] & ~pinned[_TRAIN]] = split
-            present = np.bincount(stratum[place == split], minlength=len(totals))
-            wanted = (np.maximum(np.rint(totals * share), totals > 1) - present).clip(0)
-            free = np.flatnonzero((place == _TRAIN) & ~pinned[_TRAIN] & ~pinned[_VAL])
-            place[free[splits.hold_out(stratum[free], group_id[free], wanted, [seed, split])]] = split
+    def _hold_out(
+        self, split: int, share: float | str | None, totals: np.ndarray, was_in: list[np.ndarray], is_resumed: bool
+    ) -> None:
+        if not (isinstance(share, float) and share):
+            return
+        place = self.place
+        place[(place == _TRAIN) & was_in[split] & ~was_in[_TRAIN]] = split
+        if is_resumed:
+            return
+        is_free = (place == _TRAIN) & (self.groups.exposure == Exposure.NEW) & ~self._with_their_groups(was_in[_TRAIN])
+        place[is_free & self._with_their_groups(was_in[split])] = split
+        is_free &= (place == _TRAIN) & ~self._with_their_groups(was_in[_VAL])
+        wanted = (np.maximum(np.rint(totals * share), totals > 1) - self._count(place == split)).clip(0)
+        free = np.flatnonzero(is_free & self.may_score)
+        held = splits.hold_out(self.strata[free], self.groups.group_id[free], wanted, [self.seed, split])
+        place[is_free & self._with_their_groups(free[held])] = split
 
-    val = DEFAULT_VAL if data.val is None and not (place == _VAL).any() else data.val
-    if data.fold:  # decided by the seed alone, so that all folds agree
-        pinned, val = [np.zeros(len(place), bool)] * 3, val if isinstance(val, float) else DEFAULT_VAL
-    hold_out(_TEST, data.test)
-    if data.fold:
-        place[place == _TEST] = _UNUSED
-        place[place == _VAL] = _TRAIN
-        index, count = map(int, data.fold.split("/"))
-        pool = np.flatnonzero(place == _TRAIN)
-        if len(np.unique(group_id[pool])) < count:
+    def _hold_out_fold(self, number: int, count: int) -> None:
+        """The seed alone decides, so that all folds agree."""
+        pool = np.flatnonzero((self.place == _TRAIN) & self.may_score)
+        if len(np.unique(self.groups.group_id[pool])) < count:
             raise UserError(f"There are too few distinct images or groups for {count} folds.")
-        place[pool[splits.folds(stratum[pool], group_id[pool], count, [seed]) == index - 1]] = _TEST
-    hold_out(_VAL, val)
+        fold = splits.folds(self.strata[pool], self.groups.group_id[pool], count, [self.seed])
+        self.place[(self.place == _TRAIN) & self._with_their_groups(pool[fold == number - 1])] = _TEST
+
+    def _with_their_groups(self, rows: np.ndarray) -> np.ndarray:
+        return np.isin(self.groups.group_id, self.groups.group_id[rows])
+
+    def _count(self, mask: np.ndarray) -> np.ndarray:
+        return np.bincount(self.strata[mask & self.may_score], minlength=int(self.strata.max()) + 1)
 
 
 def _report_splits(dataset: Dataset, data: Data) -> None:
@@ -151,15 +202,14 @@ def _report_splits(dataset: Dataset, data: Data) -> None:
         log.warning(f"No training image shows {listed(absent)}.")
     if not len(dataset.rows["val"]) and data.val != 0:
         log.warning("There are too few distinct images or groups to hold any out, so the last epoch is kept.")
-    groups = {split: {dataset.samples[row].group for row in rows} - {None} for split, rows in dataset.rows.items()}
+    if found := dataset.groups.take(np.concatenate(list(dataset.rows.values()))).sentence():
+        log.info(f"{found}. No automatic split parts a group; `cnn check` shows some.")
+    if not data.group:
+        return  # the scores leave out what straddles a split, and say so
+    named = {split: {dataset.samples[row].group for row in rows} - {None} for split, rows in dataset.rows.items()}
     for split in ("val", "test"):
-        if copies := int(dataset.seen(split).sum()):
-            log.warning(f"{counted(copies, split + ' image')}: identical to a training image, so also scored without.")
-        if shared := groups[split] & groups["train"]:
-            problem = (
+        if shared := named[split] & named["train"]:
+            raise UserError(
                 f"Your own train and {split} splits share the groups {listed(sorted(map(str, shared)))}, which "
                 f"flatters the score. Move each group to one split, or set data.{split} to a share."
             )
-            if data.group:
-                raise UserError(problem)
-            log.warning(problem)  # we only guessed that the column holds groups

@@ -1,27 +1,38 @@
 """Splitting images so that classes keep their shares, and nothing that belongs together is parted."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 
-def group_ids(*keys: Sequence[Hashable], links: Iterable[tuple[int, int]] = ()) -> np.ndarray:
-    """A number for each row, shared by all rows that a chain of links or equal keys joins. Empty keys join nothing."""
-    parent = list(range(len(keys[0])))
+def components(count: int, pairs: np.ndarray) -> np.ndarray:
+    """For each of `count` rows, the first row that a chain of these `pairs` (pairs, 2) joins it to."""
+    if not len(pairs):
+        return np.arange(count)
+    from scipy.sparse import coo_array, csgraph
 
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = row = parent[parent[row]]
-        return row
+    graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T.astype(np.int32))), (count, count))
+    return first_rows(csgraph.connected_components(graph, directed=False)[1])
 
-    for one, other in links:
-        parent[root(one)] = root(other)
-    for column in keys:
-        first: dict[Hashable, int] = {}
-        for row, key in enumerate(column):
-            if key and (other := first.setdefault(key, row)) != row:
-                parent[root(row)] = root(other)
-    return np.array([root(row) for row in range(len(parent))], np.int64)
+
+def first_rows(keys: np.ndarray) -> np.ndarray:
+    """For each row, the first row with the same key. An empty text matches no other."""
+    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    return np.where(keys == b"", np.arange(len(keys)), first[which]) if keys.dtype.kind == "S" else first[which]
+
+
+def joined(*ids: np.ndarray, pairs: np.ndarray | None = None) -> np.ndarray:
+    """For each row, the first row that a chain of equal `ids`, or of these `pairs`, joins it to."""
+    rows = np.arange(len(ids[0]))
+    equal = [np.column_stack([rows, first_rows(keys)]) for keys in ids]
+    every = np.concatenate(equal if pairs is None else [*equal, pairs])
+    return components(len(rows), every[every[:, 0] != every[:, 1]])
+
+
+def members(ids: np.ndarray) -> list[np.ndarray]:
+    """The rows that have each of the `ids`, in order."""
+    order = np.argsort(ids, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(ids[order])) + 1) if len(ids) else []
 
 
 def hold_out(stratum: np.ndarray, group_id: np.ndarray, wanted: np.ndarray, seed: Iterable[int]) -> np.ndarray:
@@ -69,7 +80,9 @@ def _shuffled_groups(
     order = np.argsort(group_id, kind="stable")
     edges = [*np.flatnonzero(np.diff(group_id[order], prepend=-1)).tolist(), len(order)]
     kinds = stratum.tolist()
-    for number in np.random.default_rng(list(seed)).permutation(len(edges) - 1).tolist():
+    # Each group takes the turn of its first row, so one link more or less leaves the other groups' order alone.
+    turn = np.argsort(np.random.default_rng(list(seed)).permutation(len(order)))
+    for number in np.argsort(turn[order[edges[:-1]]]).tolist():
         rows = order[edges[number] : edges[number + 1]].tolist()
         counts: dict[int, int] = {}
         for row in rows:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from cnncli.scoring.metrics import Bin
+from cnncli.scoring.ranking import Roc
 from cnncli.support.text import printable
 
 _STYLE = {
@@ -48,6 +49,16 @@ def calibration(bins: Sequence[Bin]) -> bytes:
     axes.plot([0, 1], [0, 1], color="0.7", linestyle="--", marker="")
     total = sum(b.count for b in bins)
     axes.scatter([b.confidence for b in bins], [b.accuracy for b in bins], [12 + 250 * b.count / total for b in bins])
+    return _saved(figure, "svg")
+
+
+@styled
+def roc(curves: Mapping[str, Roc]) -> bytes:
+    figure = _small_figure()
+    axes = figure.add_subplot(xlabel="1 - specificity", ylabel="sensitivity", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    axes.plot([0, 1], [0, 1], color="0.7", linestyle="--", marker="")
+    lines = [axes.plot(*curve, marker="")[0] for curve in curves.values()]
+    axes.legend(lines, [printable(name)[:20] for name in curves], loc="lower right", fontsize="small")
     return _saved(figure, "svg")
 
 

@@ -4,31 +4,53 @@ import csv
 import json
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from cnncli.data.dataset import Dataset
+from cnncli.data.groups import Groups
 from cnncli.data.manifest import SPLITS, Sample
 from cnncli.runs.folder import Run
 from cnncli.runtime.errors import UserError, listed
 from cnncli.support import files
 from cnncli.support.text import csv_cell, csv_line
 
+SEEN = "seen.npz"  # the images' signatures, which runs/lineage.py reads
+
+_EXPOSURES = ("", "related", "seen")
+
 
 class Line(NamedTuple):
+    """Runs of format 1 have only the first five."""
+
     path: str
     label: str  # under multi-label, a JSON list
     hash: str
     split: str
     fingerprint: str
+    group_id: str = ""  # equal for related images
+    copy_id: str = ""  # equal for copies of one picture
+    series: str = ""  # "cut", if its group is a piece of a series that filled a class
+    group: str = ""  # as the data names it
+    ancestors: str = ""  # "seen" or "related", if a model that this one grew from saw the image or a relative
+    uncertain: str = ""  # a JSON list of labels
+    origin: str = ""  # of the label, as in a label file
 
     def sample(self, multi_label: bool) -> Sample:
-        return Sample(self.path, tuple(json.loads(self.label)) if multi_label else (self.label,), self.split)
+        labels = tuple(json.loads(self.label)) if multi_label else (self.label,)
+        return Sample(self.path, labels, self.split, self.group or None, tuple(json.loads(self.uncertain or "[]")))
 
 
 def write_split(run: Run, dataset: Dataset) -> None:
     with files.replacing(run.split_file) as file:
         file.write(csv_line(Line._fields).encode())
         file.writelines(csv_line(line).encode(errors="surrogateescape") for line in _lines(dataset))
+    if not run.parts_file.exists():  # the folder of a sweep or of folds has no model of its own
+        own = {split: dataset.signatures[dataset.rows[split]] for split in ("train", "val")}
+        with files.replacing(run.path / SEEN) as file:
+            np.savez(file, ancestors=dataset.ancestors, **own)  # type: ignore[arg-type]
     if errors := dataset.images.errors:
         rows = [
             ("path", "error", "split"),
@@ -67,13 +89,33 @@ def changes_since(lines: list[Line], dataset: Dataset) -> str:
     return "; ".join(changes) or "copies were added or removed, or images moved between splits"
 
 
+def recorded_groups(lines: list[Line]) -> Groups:
+    """The groups of these `lines`, with the exposure that the run's ancestors alone give."""
+    columns = [(int(line.group_id), int(line.copy_id), _EXPOSURES.index(line.ancestors)) for line in lines]
+    group_id, copy_id, exposure = np.array(columns).T
+    return Groups(group_id, copy_id, exposure, np.array([bool(line.series) for line in lines]))
+
+
 def _lines(dataset: Dataset) -> Iterator[Line]:
     hashes, fingerprints = (dataset.images.facts[key] for key in ("hash", "fingerprint"))
+    groups, as_list = dataset.groups, partial(json.dumps, ensure_ascii=False)
     for split, rows in dataset.rows.items():
         for row in rows.tolist():
-            path, labels, *_ = dataset.samples[row]
-            label = json.dumps(sorted(labels), ensure_ascii=False) if dataset.task.name == "multi" else labels[0]
-            yield Line(path, label, hashes[row].decode(), split, fingerprints[row].decode())
+            sample = dataset.samples[row]
+            yield Line(
+                sample.path,
+                as_list(sorted(sample.labels)) if dataset.task.name == "multi" else sample.labels[0],
+                hashes[row].decode(),
+                split,
+                fingerprints[row].decode(),
+                str(groups.group_id[row]),
+                str(groups.copy_id[row]),
+                "cut" if groups.is_cut[row] else "",
+                sample.group or "",
+                _EXPOSURES[groups.exposure[row]],
+                as_list(sorted(sample.uncertain)) if sample.uncertain else "",
+                getattr(sample, "origin", ""),
+            )
 
 
 def _rows(run: Run, name: str) -> Iterator[list[str]]:

@@ -1,12 +1,14 @@
 """Figures for a set of predictions. None of them is ever NaN."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from math import sqrt
 from typing import Any
 
 import numpy as np
 
 from cnncli.runtime.task import UNCERTAIN, UNSURE, MultiLabel, Task
+from cnncli.scoring.intervals import Figure, Grouping, Interval, Mean, share
+from cnncli.scoring.ranking import Ranking
 
 _CALIBRATION_BINS = 10
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
@@ -15,11 +17,22 @@ _RECALLS = (0.9, 0.95, 0.99)
 
 @dataclass(frozen=True)
 class ClassScore:
+    """One class against the rest. A figure with no images to rest on is None; precision and recall are 0."""
+
     precision: float
     recall: float
     f1: float
     support: int
-    average_precision: float | None  # None without positives
+    answered: int  # how often it was the answer
+    average_precision: float | None
+    sensitivity: float | None  # recall, by its name in medicine
+    specificity: float | None
+    auc: float | None
+    precision_interval: Interval | None
+    average_precision_interval: Interval | None
+    sensitivity_interval: Interval | None
+    specificity_interval: Interval | None
+    auc_interval: Interval | None
 
 
 @dataclass(frozen=True)
@@ -31,26 +44,32 @@ class Bin:
 
 @dataclass(frozen=True)
 class Scores:
-    """Under multi-label, `accuracy` counts the images that are right in every label."""
+    """Under multi-label, `accuracy` counts the images that are right in every label. Intervals are at 95%."""
 
     images: int
+    groups: int
     accuracy: float
-    interval: tuple[float, float]  # Wilson's, at 95%, for the accuracy
+    interval: Interval
     baseline: float  # the accuracy of always giving the commonest answer
     balanced_accuracy: float
+    balanced_accuracy_interval: Interval
     macro_f1: float
     calibration_error: float
     per_class: dict[str, ClassScore]
+    auc: float | None  # the mean over the classes
+    auc_interval: Interval | None
     confusion: list[list[int]] | None = None  # a row for each true class; single-label only
-    map: float | None = None  # multi-label only
+    map: float | None = None  # these three are multi-label only
+    map_interval: Interval | None = None
+    map_baseline: float | None = None  # the mAP of answers that ignore the image
     unsure: int = 0
     reliability: list[Bin] = field(default_factory=list)
 
     def headline(self) -> str:
-        low, high = self.interval
-        accuracy = f"{self.accuracy:.1%} (95% interval {low:.1%} to {high:.1%}; majority baseline {self.baseline:.1%})"
+        accuracy = f"{self.accuracy:.1%} (95% interval {span(self.interval)}; majority baseline {self.baseline:.1%})"
         if self.map is not None:
-            return f"mAP {self.map:.3f}; every label right in {accuracy}"
+            low, high = self.main_interval
+            return f"mAP {self.map:.3f} (95% interval {low:.3f} to {high:.3f}); every label right in {accuracy}"
         is_skewed = abs(self.balanced_accuracy - self.accuracy) > 0.02
         return f"accuracy {accuracy}" + (f", balanced accuracy {self.balanced_accuracy:.1%}" if is_skewed else "")
 
@@ -59,43 +78,150 @@ class Scores:
         """The one figure to compare models by: mAP, or else accuracy."""
         return self.accuracy if self.map is None else self.map
 
+    @property
+    def main_interval(self) -> Interval:
+        return self.map_interval or self.interval
+
+    @property
+    def main_baseline(self) -> float:
+        return self.baseline if self.map_baseline is None else self.map_baseline
+
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None}
+        figures = vars(self) | {
+            "per_class": {name: dict(vars(figures)) for name, figures in self.per_class.items()},
+            "reliability": [asdict(part) for part in self.reliability],
+        }
+        return {key: value for key, value in figures.items() if value is not None or key.startswith("auc")}
 
 
-def score(probabilities: np.ndarray, targets: np.ndarray, task: Task, decisions: np.ndarray | None = None) -> Scores:
-    """By default the `decisions` follow from the `probabilities` by the task's plain rules."""
+def score(
+    probabilities: np.ndarray,
+    targets: np.ndarray,
+    task: Task,
+    decisions: np.ndarray | None = None,
+    group_id: np.ndarray | None = None,
+) -> Scores:
+    """All the figures for some answers.
+
+    Args:
+        probabilities: shaped (images, classes).
+        targets: the true labels, as the task encodes them.
+        task: the model's.
+        decisions: by default they follow from the probabilities by the task's plain rules.
+        group_id: equal for related images. By default none are.
+    """
     classes, count = task.classes, len(targets)
+    grouping = Grouping(np.arange(count) if group_id is None else group_id)
     decisions = task.decide(probabilities, task.rules()) if decisions is None else decisions
-    known = np.broadcast_to((targets != UNCERTAIN).reshape(count, -1), probabilities.shape)
+    known = known_labels(targets, probabilities.shape)
     truth, said = task.multi_hot(targets), task.multi_hot(decisions) & known
-    hits, support, claimed = (truth & said).sum(axis=0), truth.sum(axis=0), said.sum(axis=0)
-    recall, f1 = hits / support.clip(1), 2 * hits / (support + claimed).clip(1)
-    precisions = [average_precision(probabilities[known[:, c], c], truth[known[:, c], c]) for c in range(len(classes))]
-    columns = zip(classes, hits / claimed.clip(1), recall, f1, support, precisions, strict=True)
-    accuracy = float((truth == said).all(axis=1).mean())
+    is_right, means = (truth == said).all(axis=1), _Means(Mean(), Mean(), Mean())
+    columns = zip(_columns(probabilities), _columns(truth), _columns(known), _columns(said), strict=True)
+    per_class = {name: _class_score(*column, grouping, means) for name, column in zip(classes, columns, strict=True)}
+    accuracy, auc = share(is_right, grouping), means.auc.figure(grouping)
     extra: dict[str, Any]
     if isinstance(task, MultiLabel):
-        reliability = _reliability(probabilities[known], truth[known])
-        extra = {"map": _mean([value for value in precisions if value is not None])}
+        reliability, balanced = _reliability(probabilities[known], truth[known]), means.recall.figure(grouping)
+        mean_precision, present = means.average_precision.figure(grouping), truth.any(axis=0)
+        extra = {
+            "map": mean_precision.value if mean_precision else 0.0,
+            "map_interval": mean_precision.interval if mean_precision else (0.0, 1.0),
+            "map_baseline": _mean(truth.sum(axis=0)[present] / known.sum(axis=0)[present]),
+        }
     else:
         reliability = _reliability(probabilities.max(axis=1), probabilities.argmax(axis=1) == targets)
-        sure = decisions != UNSURE
+        balanced, sure = share(is_right, grouping, 1 / np.bincount(targets)[targets]), decisions != UNSURE
         pairs = np.bincount(targets[sure] * len(classes) + decisions[sure], minlength=len(classes) ** 2)
         extra = {"confusion": pairs.reshape(len(classes), -1).tolist(), "unsure": int((~sure).sum())}
+        if len(classes) == 2 and auc:  # the two curves mirror each other, and are not two measurements
+            auc = Ranking(probabilities[:, 1], truth[:, 1], truth[:, 0], grouping).auc()
     gaps = sum(abs(b.accuracy - b.confidence) * b.count for b in reliability)
     return Scores(
         images=count,
-        accuracy=accuracy,
-        interval=wilson_interval(accuracy, count),
+        groups=grouping.count,
+        accuracy=accuracy.value,
+        interval=accuracy.interval,
         baseline=int(np.unique(targets, axis=0, return_counts=True)[1].max()) / count,
-        balanced_accuracy=_mean(recall[support > 0]),
-        macro_f1=_mean(f1[support + claimed > 0]),
-        calibration_error=gaps / sum(b.count for b in reliability),
-        per_class={c: ClassScore(float(p), float(r), float(f), int(n), ap) for c, p, r, f, n, ap in columns},
+        balanced_accuracy=_mean([c.recall for c in per_class.values() if c.support]),
+        balanced_accuracy_interval=balanced.interval if balanced else (0.0, 1.0),
+        macro_f1=_mean([c.f1 for c in per_class.values() if c.support + c.answered]),
+        calibration_error=gaps / max(1, sum(b.count for b in reliability)),
+        per_class=per_class,
+        auc=auc.value if auc else None,
+        auc_interval=auc.interval if auc else None,
         reliability=reliability,
         **extra,
     )
+
+
+def main_figure(probabilities: np.ndarray, targets: np.ndarray, task: Task, grouping: Grouping) -> Figure:
+    """Accuracy, or mAP, in the form that a paired difference takes. The arguments are those of `score`."""
+    if isinstance(task, MultiLabel):
+        mean = Mean()
+        for probability, marks in zip(_columns(probabilities), _columns(targets), strict=True):
+            if (marks > 0).any():
+                mean.add(Ranking(probability, marks > 0, marks == 0, grouping).average_precision())
+        return mean.figure(grouping) or share(np.zeros(len(targets), bool), grouping)
+    return share(are_right(task.decide(probabilities, task.rules()), targets), grouping)
+
+
+def are_right(decisions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Which of the `decisions` match their `targets`, in every label that is certain."""
+    return ((decisions == targets) | (targets == UNCERTAIN)).reshape(len(targets), -1).all(axis=1)
+
+
+def known_labels(targets: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask of this `shape` (images, classes) without the labels that the `targets` leave uncertain."""
+    return np.broadcast_to((targets != UNCERTAIN).reshape(len(targets), -1), shape)
+
+
+def rarer_class(scores: Scores) -> str:
+    """Of two classes, the one that is usually to be caught."""
+    return min(reversed(scores.per_class), key=lambda name: scores.per_class[name].support)
+
+
+def span(interval: Interval) -> str:
+    return f"{interval[0]:.1%} to {interval[1]:.1%}"
+
+
+@dataclass(frozen=True)
+class _Means:
+    recall: Mean
+    average_precision: Mean
+    auc: Mean
+
+
+def _class_score(
+    probability: np.ndarray,
+    positive: np.ndarray,
+    known: np.ndarray,
+    said: np.ndarray,
+    grouping: Grouping,
+    means: _Means,
+) -> ClassScore:
+    """One class's figures, which are also added to the `means`."""
+    negative = known & ~positive
+    hits, support, answered = (int(np.count_nonzero(mask)) for mask in (positive & said, positive, said))
+    precision = share(positive[said], Grouping(grouping.index[said])) if answered else None
+    specificity = share(~said, grouping, negative) if negative.any() else None
+    recall = average_precision = auc = None
+    if support:
+        ranking = Ranking(probability, positive, negative, grouping)
+        means.recall.add(recall := share(said, grouping, positive))
+        means.average_precision.add(average_precision := ranking.average_precision())
+        if auc := ranking.auc():
+            means.auc.add(auc)
+    figures = {"average_precision": average_precision, "sensitivity": recall, "specificity": specificity, "auc": auc}
+    fields: dict[str, Any] = {name: figure and figure.value for name, figure in figures.items()}
+    fields |= {f"{name}_interval": f and f.interval for name, f in (figures | {"precision": precision}).items()}
+    f1 = 2 * hits / max(1, support + answered)
+    return ClassScore(hits / max(1, answered), hits / max(1, support), f1, support, answered, **fields)
+
+
+def _columns(table: np.ndarray) -> Iterator[np.ndarray]:
+    """Each column, copied out a block at a time, since reading down a wide table is slow."""
+    for start in range(0, table.shape[1], 32):
+        yield from np.ascontiguousarray(table[:, start : start + 32].T)
 
 
 def most_confused(counts: list[list[int]], classes: list[str]) -> list[tuple[str, str, int]]:
@@ -103,19 +229,6 @@ def most_confused(counts: list[list[int]], classes: list[str]) -> list[tuple[str
     errors = np.array(counts) * ~np.eye(len(classes), dtype=bool)
     worst = zip(*np.unravel_index(np.argsort(-errors, axis=None, kind="stable")[:20], errors.shape), strict=True)
     return [(classes[true], classes[said], int(errors[true, said])) for true, said in worst if errors[true, said]]
-
-
-def wilson_interval(share: float, count: int, z: float = 1.959964) -> tuple[float, float]:
-    centre = (share + z * z / (2 * count)) / (1 + z * z / count)
-    reach = z * sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2) / (1 + z * z / count)
-    return max(0.0, centre - reach), min(1.0, centre + reach)
-
-
-def average_precision(probability: np.ndarray, positive: np.ndarray) -> float | None:
-    if not positive.any():
-        return None
-    _, precision, recall = _curve(probability, positive)
-    return float(np.diff(recall, prepend=0) @ precision)
 
 
 def by_threshold(probability: np.ndarray, positive: np.ndarray) -> list[dict[str, float]]:

@@ -1,21 +1,24 @@
 """The end of a run: the export, scores in full precision, the report, and the result that marks it finished."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from cnncli.data.dataset import Dataset
+from cnncli.data.dataset import Dataset, may_score_samples
+from cnncli.data.groups import Exposure, Groups
 from cnncli.data.images import load_images
+from cnncli.runs.answers import OUT_OF_FOLD_NOTE, TEST_ANSWERS, Answers, read_answers, write_answers
 from cnncli.runs.folder import Run
+from cnncli.runs.lineage import learnt_splits
 from cnncli.runs.model import Model, onnx_output
 from cnncli.runs.report import report_page
-from cnncli.runs.split_file import read_split, splits_by_content
-from cnncli.runtime.engine import PROBABILITIES
+from cnncli.runtime.engine import PROBABILITIES, Outputs
 from cnncli.runtime.errors import ExportFailed
+from cnncli.scoring.comparison import in_terms_of, paired
 from cnncli.scoring.evaluation import Evaluation
-from cnncli.scoring.metrics import score
+from cnncli.scoring.outcome import Outcome, conclude
 from cnncli.support import files
 from cnncli.support.progress import log, tracked
 from cnncli.training.schedule import Clock
@@ -50,80 +53,113 @@ def finish_run(trained: Trained) -> None:
         )
     except ExportFailed as error:
         log.warning(f"{error}\nPredicting will go through torch, which starts more slowly.")
-    evaluations = [_evaluate(model, trained, split) for split in ("val", "test") if len(dataset.rows[split])]
-    shown = evaluations[-1] if evaluations else _evaluate(model, trained, "train")
+    outcome = _outcome(model, trained, ("val", "test"))
+    shown = outcome.leading or _evaluate(model, trained, "train", None)
     if counts := shown.scores.confusion:
         Board(run).picture(
             "val", f"confusion/{shown.split}", charts.confusion(counts, model.classes), trained.state.epoch
         )
-    files.write(run.report_file, report_page(model, shown))
-    _write_result(trained, evaluations)
+    files.write(run.report_file, report_page(model, shown, outcome))
+    _write_result(trained, outcome)
 
 
 def finish_part(trained: Trained, splits: Sequence[str] = ("val", "test")) -> None:
     """For a fold or a sweep's trial, which need only their scores on these `splits`."""
-    model = Model.of_run(trained.run, trained.device)
-    _write_result(trained, [_evaluate(model, trained, split) for split in splits if len(trained.dataset.rows[split])])
+    outcome = _outcome(Model.of_run(trained.run, trained.device), trained, splits)
+    if test := outcome.evaluations.get("test"):  # the folds' answers are pooled once all are done
+        hashes = trained.dataset.images.facts["hash"][trained.dataset.rows["test"]]
+        write_answers(trained.run, Answers(hashes, test.probabilities), TEST_ANSWERS)
+    _write_result(trained, outcome)
 
 
-def _evaluate(model: Model, trained: Trained, split: str) -> Evaluation:
-    dataset, rows = trained.dataset, trained.dataset.rows[split]
-    if split == "val" and trained.val_probabilities is not None:
+def _outcome(model: Model, trained: Trained, splits: Sequence[str]) -> Outcome:
+    dataset, state, answers = trained.dataset, trained.state, read_answers(trained.run)
+    best_epoch = state.best.epoch if state.best else 0
+    head = None if best_epoch else answers  # they say nothing of a model that training has changed since
+    evaluations = {s: _evaluate(model, trained, s, head) for s in splits if len(dataset.rows[s])}
+    on_half = None
+    if head:
+        evaluations["out_of_fold"] = _out_of_fold(dataset, head, head.probabilities)
+        on_half = None if head.on_half is None else _out_of_fold(dataset, head, head.on_half).scores
+    return conclude(
+        evaluations,
+        [record.to_json() for record in state.history],
+        best_epoch,
+        has_backbone="pretrained" in model.card.layers[0],
+        is_val_given=any(dataset.samples[row].split == "val" for row in dataset.rows["val"]),
+        on_half=on_half,
+    )
+
+
+def _evaluate(model: Model, trained: Trained, split: str, head: Answers | None) -> Evaluation:
+    dataset, rows, learnt = trained.dataset, trained.dataset.rows[split], learnt_splits(trained.run)
+    notes: tuple[str, ...] = ()
+    if split == "val" and head and head.includes_val:
+        outputs = {PROBABILITIES: head.probabilities[head.find(dataset.images.facts["hash"][rows])[1]]}
+        learnt, notes = ("train",), (OUT_OF_FOLD_NOTE,)
+    elif split == "val" and trained.val_probabilities is not None:
         outputs = {PROBABILITIES: trained.val_probabilities}
     else:
         batches = dataset.images.batches(rows, model.engine.batch_size)
         outputs = model.outputs_of_all(tracked(batches, f"Scoring {split}", len(rows)))
     unreadable = [(dataset.samples[row], error) for row, error in dataset.images.errors.items()]
     skipped = {sample.path: error for sample, error in unreadable if sample.split == split}
-    return Evaluation(
-        split, dataset.task, [dataset.samples[row] for row in rows], outputs, dataset.seen(split), skipped
-    )
+    found = _evaluation(split, dataset, rows, outputs, dataset.groups_after_learning(learnt))
+    return replace(found, skipped=skipped, notes=notes)
 
 
-def _write_result(trained: Trained, evaluations: list[Evaluation]) -> None:
+def _out_of_fold(dataset: Dataset, head: Answers, probabilities: np.ndarray) -> Evaluation:
+    rows = np.concatenate([dataset.rows["train"], dataset.rows["val"]])
+    is_found, places = head.find(dataset.images.facts["hash"][rows])
+    outputs = {PROBABILITIES: probabilities[places]}
+    return _evaluation("out-of-fold", dataset, rows[is_found], outputs, dataset.groups.forgetting())
+
+
+def _evaluation(name: str, dataset: Dataset, rows: np.ndarray, outputs: Outputs, groups: Groups) -> Evaluation:
+    samples, is_fair = [dataset.samples[row] for row in rows], may_score_samples(dataset.samples)[rows]
+    return Evaluation(name, dataset.task, samples, outputs, groups.take(rows), may_score=is_fair)
+
+
+def _write_result(trained: Trained, outcome: Outcome) -> None:
     state, best_epoch = trained.state, trained.state.best.epoch if trained.state.best else 0
     result: dict[str, Any] = {"best_epoch": best_epoch, "epochs": state.epoch, "device": trained.device}
-    result["summary"] = [sentence for evaluation in evaluations for sentence in evaluation.sentences()]
-    result |= {evaluation.split: evaluation.to_json(by_threshold=()) for evaluation in evaluations}
+    result |= outcome.to_json()
     if state.out_of_fold and best_epoch == 0:
-        result["out_of_fold"] = state.out_of_fold
-        headline = f"{state.out_of_fold['images']:,} training images: {state.out_of_fold['headline']}"
-        result["summary"].insert(0, f"out-of-fold, {headline}")
+        result.setdefault("out_of_fold", state.out_of_fold)
     if trained.parent:
-        result["comparison"] = _compare(trained.parent, trained.dataset, evaluations)
+        result["comparison"] = _compare(trained.parent, outcome)
         result["summary"].append(result["comparison"]["summary"])
     files.write_json(
         trained.run.result_file, result | {"seconds": round(state.earlier_seconds + trained.clock.spent, 1)}
     )
 
 
-def _compare(parent: Model, dataset: Dataset, evaluations: list[Evaluation]) -> dict[str, Any]:
-    """The earlier model and this one, on the test images (else the validation images) that neither trained on."""
+def _compare(parent: Model, outcome: Outcome) -> dict[str, Any]:
+    """The earlier model and this one, on the test images (else the validation images) that are new to both."""
     earlier = Run(parent.folder)
-    nothing = {"images": 0, "summary": f"No held-out image is new to both models, so {earlier} is not compared."}
-    if not evaluations or not earlier.model_file.exists():
-        return nothing
-    new = evaluations[-1]
-    trained = dataset.images.are_among(splits_by_content(read_split(earlier))["train"])
-    fresh = np.flatnonzero(~new.seen & ~trained[dataset.rows[new.split]])
-    if not len(fresh):
-        return nothing
-    images = load_images([new.paths[row] for row in fresh], parent.card.preprocessing)
-    outputs = parent.outputs_of_all(images.batches(np.arange(len(fresh)), parent.engine.batch_size))
-    answers = dict(zip(parent.classes, outputs[PROBABILITIES].T, strict=True))
-    old = np.stack([answers.get(name, np.zeros(len(fresh))) for name in new.classes], axis=1)
+    if not earlier.model_file.exists():
+        return {"images": 0, "summary": f"{earlier} is gone, so it is not compared."}
+    new = outcome.evaluations.get("test") or outcome.evaluations.get("val")
+    if not new or new.exposure is not Exposure.NEW:
+        return {"images": 0, "summary": f"No held-out image is new to both models, so {earlier} is not compared."}
+    new = new.take(new.counted_rows)
+    images = load_images([sample.source for sample in new.samples], parent.card.preprocessing)
+    outputs = parent.outputs_of_all(images.batches(np.arange(len(new.paths)), parent.engine.batch_size))
+    old = replace(new, outputs=in_terms_of(new.task, outputs[PROBABILITIES], parent.classes))
 
     def pair(rows: np.ndarray) -> dict[str, Any]:
-        labels, both = new.labels[fresh][rows], (old[rows], new.probabilities[fresh][rows])
-        was, now = (score(probabilities, labels, new.task).main for probabilities in both)
-        words = f"{len(labels):,} {new.split} images: {new.task.measure} {was:.1%} before, {now:.1%} now"
-        return {"images": len(labels), "old": was, "new": now, "summary": words}
+        both = paired(("the earlier model", "the new model"), old.take(rows), new.take(rows))
+        was, now = both.a.scores.main, both.b.scores.main
+        words = (
+            f"{len(rows):,} {new.split} images: {new.task.measure} {was:.1%} before, {now:.1%} now, {both.sentence()}"
+        )
+        return {"images": len(rows), "old": was, "new": now, "interval": both.difference.interval, "summary": words}
 
-    found = pair(np.ones(len(fresh), bool))
+    found = pair(np.arange(len(new.paths)))
     found["summary"] = f"Beside {earlier.path.name}, on images that neither trained on; {found['summary']}."
-    is_new_class = np.array([name not in answers for name in new.classes])
-    shared = ~(new.task.multi_hot(new.labels[fresh]) & is_new_class).any(axis=1)
+    is_new_class = np.array([name not in parent.classes for name in new.classes])
+    shared = ~(new.task.multi_hot(new.labels) & is_new_class).any(axis=1)
     if shared.any() and not shared.all():
-        found["shared_classes"] = pair(shared)
+        found["shared_classes"] = pair(np.flatnonzero(shared))
         found["summary"] += f" On the classes that both know, {found['shared_classes']['summary']}."
     return found

@@ -1,12 +1,15 @@
 """The images that a run trains on."""
 
+from dataclasses import replace
+
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset, Earlier, prepare
 from cnncli.data.manifest import Manifest
 from cnncli.layers.options import ConfigError
 from cnncli.runs.folder import Run
+from cnncli.runs.lineage import read_earlier
 from cnncli.runs.model import Model
-from cnncli.runs.split_file import changes_since, read_split, splits_by_content
+from cnncli.runs.split_file import changes_since, read_split
 from cnncli.runtime.card import Card
 from cnncli.runtime.errors import UserError
 from cnncli.support import files
@@ -20,8 +23,8 @@ def dataset_for(
     """The decoded and split images. A `resumed` or grown run keeps its classes, splits and preprocessing."""
     earlier, card = Earlier(), resumed or group.from_main(lambda: parent.card if parent else None)
     if card:
-        lines = group.from_main(lambda: read_split(Run(parent.folder) if parent and not resumed else run))
-        earlier = Earlier(card.classes, splits_by_content(lines), is_resumed=bool(resumed))
+        source = Run(parent.folder) if parent and not resumed else run
+        earlier = group.from_main(lambda: read_earlier(source, card.classes, is_resumed=bool(resumed)))
     preprocessing = (
         resumed.preprocessing if resumed else preprocessing_for(config, card.preprocessing if card else None)
     )
@@ -31,6 +34,8 @@ def dataset_for(
     content = files.digest(dataset.images.facts["hash"].tobytes() + dataset.targets.tobytes())
     if len(set(group.gather(content))) > 1:
         raise UserError("The machines do not see the same images and labels under data.path.")
+    # Groups come from float arithmetic, which two machines may round differently.
+    dataset = replace(dataset, rows=group.from_main(lambda: dataset.rows))
     if len(dataset.rows["train"]) < 2 * group.size:
         raise UserError(f"Training needs at least {2 * group.size} images: two for each process.")
     if config.train.patience and not len(dataset.rows["val"]):

@@ -13,12 +13,14 @@ from helpers import cnn, cnn_json, config, folders, picture, save
 from PIL import Image
 
 import cnncli
+from cnncli.data.groups import Groups
 from cnncli.data.manifest import Sample
 from cnncli.reports import pages
 from cnncli.runtime.card import Card
 from cnncli.runtime.pixels import Preprocessing, load
 from cnncli.runtime.task import SingleLabel
 from cnncli.scoring.evaluation import Evaluation
+from cnncli.scoring.verdict import judge
 
 
 def photo(seed, size=(160, 120)):
@@ -48,10 +50,16 @@ def test_names_stay_text_in_the_report_however_many(count):
     paths = [str(save(picture(0, 0), "a&b.png"))] * len(labels)
     samples = [Sample(path, (classes[label],)) for path, label in zip(paths, labels, strict=True)]
     evaluation = Evaluation(
-        "test", SingleLabel(classes), samples, {"probabilities": np.eye(count)[said]}, np.zeros(len(labels), bool)
+        "test", SingleLabel(classes), samples, {"probabilities": np.eye(count)[said]}, Groups.none(len(labels))
     )
     page = pages.report(
-        "<script>", evaluation, Card(classes, False, ["flatten"], Preprocessing(8, 8)), [], [], "<script>"
+        "<script>",
+        evaluation,
+        pages.Lead(evaluation.sentences(), judge([], evaluation.scores, False)),
+        Card(classes, False, ["flatten"], Preprocessing(8, 8)),
+        [],
+        [],
+        "<script>",
     )
     assert "<script>" not in page
     assert page.count("data:image/jpeg") == 2

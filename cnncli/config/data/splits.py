@@ -17,6 +17,8 @@ class SplitOptions(Options):
     """Likewise. By default the data's own test split, if it has one."""
     fold: Annotated[str, Field(pattern=r"^\d+/\d+$"), expecting("a fold such as 2/5")] | None = None
     """Such as 2/5: test on the second of five folds. `--folds` sets it."""
+    related: bool = True
+    """Find related images (copies, frames, shots of one thing), keep them in one split, and count them as one."""
 
     @model_validator(mode="after")
     def _check_splits(self) -> Self:
