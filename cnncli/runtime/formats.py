@@ -6,6 +6,7 @@ import os
 import re
 import struct
 import warnings
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +15,7 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from .errors import UnreadableImage
 
 MAX_PIXELS = 300_000_000  # above a 200-megapixel phone photo
+pixel_limit = ContextVar("pixel_limit", default=MAX_PIXELS)  # a server lowers it on its own threads
 
 # Pillow knows more formats, but some of those start other programs. The first four load fastest.
 PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
@@ -50,6 +52,10 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `o
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # remarks on odd metadata
 for _library in ("PIL", "tifffile"):  # they log what they also raise
     logging.getLogger(_library).addHandler(logging.NullHandler())
+
+
+class TooLarge(UnreadableImage):
+    """An image with more pixels than may be decoded."""
 
 
 def has_image_suffix(name: str) -> bool:
@@ -92,9 +98,9 @@ def decoder(module: str, needed_for: str, packages: str) -> Any:
 
 def check_size(height: int, width: int, bands: int = 1) -> None:
     """Refuse, from its header, an image that is too large to decode. Four bands count as one pixel."""
-    if height * width * max(1, bands / 4) > MAX_PIXELS:
+    if height * width * max(1, bands / 4) > (limit := pixel_limit.get()):
         size = f"{height}x{width}" + (f" in {bands} bands" if bands > 4 else "")
-        raise UnreadableImage(f"{size} is past the limit of {MAX_PIXELS:,} pixels")
+        raise TooLarge(f"{size} is past the limit of {limit:,} pixels")
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:

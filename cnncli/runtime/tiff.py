@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from .errors import UnreadableImage
-from .formats import check_size, decoder, open_image
+from .formats import TooLarge, check_size, decoder, open_image
 from .preprocessing import Preprocessing
 from .raster import Raster, deep_colour_layout
 
@@ -27,6 +27,8 @@ def open_tiff(content: bytes, preprocessing: Preprocessing) -> Image.Image | Ras
         image = open_image(content)
         if not preprocessing.bands and _suits_pillow(image, preprocessing):
             return image
+    except TooLarge:
+        raise
     except (UnreadableImage, ValueError):
         pass
     tifffile = decoder("tifffile", "this kind of TIFF file", "tifffile imagecodecs")

@@ -1,6 +1,7 @@
 """Multi-band TIFF and DICOM, and what happens without their packages."""
 
 import sys
+from contextvars import copy_context
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from pixel_helpers import SMALL, dicom, gap, photo, tiff
 
 from cnncli import UnreadableImage
 from cnncli.runtime.dicom import patient_hash
-from cnncli.runtime.formats import is_image_file
+from cnncli.runtime.formats import is_image_file, pixel_limit
 from cnncli.runtime.pixels import Preprocessing, load
 
 RGB = np.asarray(photo((40, 30)))
@@ -128,3 +129,12 @@ def test_a_missing_package_is_named_and_ordinary_files_need_none(monkeypatch):
         with pytest.raises(UnreadableImage, match=command):
             load(path, SMALL)
     assert [gap(path, Image.fromarray(RGB)) for path in ordinary] == [0, 0, 0]
+
+
+def test_the_pixel_limit_holds_for_every_decoder():
+    sources = [tiff("a.tif", RGB), tiff("b.tif", RGB / 255, photometric="rgb"), dicom("a.dcm", RGB, "RGB", 8), RGB]
+    limited = copy_context()
+    limited.run(pixel_limit.set, 1000)
+    for source in sources:
+        with pytest.raises(UnreadableImage, match="30x40 is past the limit of 1,000 pixels"):
+            limited.run(load, source, SMALL)
