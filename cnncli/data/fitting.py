@@ -144,6 +144,8 @@ def _levels(deep: np.ndarray, labels: list[tuple[str, ...]], full_scale: float |
             rows_of[name].append(row)
     for rows in rows_of.values():  # a rare class may be the very images that the quantiles leave out
         black, white = min(black, np.median(darkest[rows])), max(white, np.median(brightest[rows]))
+    if full_scale:  # resizing overshoots at sharp edges
+        black, white = max(black, 0), min(white, full_scale)
     return float(black), float(white if white > black else black + max(1e-3, 1e-3 * abs(black)))
 
 
