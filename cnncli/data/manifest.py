@@ -3,22 +3,19 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from cnncli.data.origins import Origin
+from cnncli.data.reading import Evidence, Reading, TableSettings
+from cnncli.data.split_names import split_named as split_named
 from cnncli.runtime.errors import UserError
 from cnncli.runtime.pixels import Source
 from cnncli.runtime.task import Task, make_task
 
 SPLITS = ("train", "val", "test")
-
-_SPLIT_NAME = re.compile(
-    r"(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing|1)?|eval(?:uation)?))"
-    r"(?:[_ -]?(?:set|data|images))?",
-    re.I,
-)
 
 
 class Sample(NamedTuple):
@@ -31,6 +28,7 @@ class Sample(NamedTuple):
     uncertain: tuple[str, ...] = ()  # multi-label: the labels that it may or may not have
     is_labelled: bool = True  # tells an image that nobody labelled from one that shows none of the labels
     image: Source | None = None  # the image itself, if it is no file
+    origin: Origin = Origin.GIVEN  # how the label came about
 
     @property
     def source(self) -> Source:
@@ -42,25 +40,32 @@ class Manifest:
     samples: list[Sample]
     multi_label: bool = False
     declared: tuple[str, ...] = ()  # classes that exist even without an image, such as a table's columns
+    groups_given: bool = False  # `data.group` says what the groups are; otherwise they are guessed from the data
+    evidence: Evidence = field(default_factory=Evidence)
 
     @property
     def labelled(self) -> list[Sample]:
         return [sample for sample in self.samples if sample.is_labelled]
 
+    @property
+    def table(self) -> TableSettings | None:
+        """The settings that read the label table this way again, if there is one."""
+        return self.evidence.table
+
+    @property
+    def reading(self) -> Reading:
+        labelled = [sample for sample in self.labelled if sample.path not in self.evidence.missing]
+        return Reading(
+            task="multi" if self.multi_label else "single",
+            classes=sorted_classes({*self.declared, *(label for sample in labelled for label in sample.labels)}),
+            splits={split: sum(sample.split == split for sample in labelled) for split in SPLITS},
+            unlabelled=sum(not sample.is_labelled for sample in self.samples),
+            groups=len({sample.group for sample in self.samples} - {None}),
+            evidence=self.evidence,
+        )
+
     def task(self, classes: list[str]) -> Task:
         return make_task(classes, self.multi_label)
-
-
-def split_named(name: str) -> str | None:
-    """train, val or test, if this is one of the names that people give them."""
-    match = _SPLIT_NAME.fullmatch(name.strip())
-    return match.lastgroup if match else None
-
-
-def split_within(name: str) -> str | None:
-    """The split that a longer name mentions, as `seg_train` and `trainLabels` do."""
-    words = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name)
-    return next(filter(None, map(split_named, reversed(words))), None)
 
 
 def canonical(name: str) -> str:

@@ -1,149 +1,185 @@
 """From a config's `data` section to one manifest, whatever the layout."""
 
 import os
-import re
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 from cnncli.config.data import Data
 from cnncli.config.data.reading import NAMED_DATA
-from cnncli.data.layouts.archives import find_archives, read_archives
-from cnncli.data.layouts.folders import EXPECTED_LAYOUT, are_mere_stores, read_folders
+from cnncli.data.layouts.decision.records import Request, Verdict
+from cnncli.data.layouts.identities import guessed_groups
 from cnncli.data.layouts.named import named_folder
-from cnncli.data.layouts.tables import TABLE_SUFFIXES, read_table
-from cnncli.data.manifest import Manifest, Sample, canonical, split_named
-from cnncli.data.tree import read_tree
+from cnncli.data.layouts.source import read_source
+from cnncli.data.layouts.tables.cells import whole_number
+from cnncli.data.layouts.tables.discovery import looks_like_labels
+from cnncli.data.manifest import Manifest, Sample, canonical
+from cnncli.data.reading import Evidence, TableSettings
+from cnncli.data.split_names import split_within
 from cnncli.layers.options import ConfigError
-from cnncli.runtime.errors import UserError, listed, suggest
+from cnncli.runtime.errors import UserError, suggest
+from cnncli.support.outputs import protect
 from cnncli.support.progress import log
 from cnncli.support.text import counted
 
 TABLE_KEYS = ("images", "image_column", "label_column", "label_separator")
+READING_KEYS = (*TABLE_KEYS, "labels", "subset", "tables", "split_column", "split_values")
 
 
-def scan(data: Data, known: Collection[str] = ()) -> Manifest:
-    """List the images with their labels, and the splits and groups that the user gave them. Nothing is decoded."""
+def scan(
+    data: Data,
+    known: Collection[str] = (),
+    trained: TableSettings | None = None,
+    ignored: str | os.PathLike[str] | None = None,
+) -> Manifest:
+    """List the images with the labels, splits and groups that the data gives them, and log how it was read.
+
+    Args:
+        data: Where the data is, and any settings for reading it.
+        known: The classes of the model that it is for.
+        trained: How the table that this model was trained on was read.
+        ignored: A table in the data's folder that is taken not to be there.
+    """
     if data.path is None:
         raise ConfigError("`path` is required: the folder or table with the images.", "data")
-    manifest, from_table = _read(data.path, "path", data, known)
-    samples = manifest.samples
-    known = known or {label for sample in samples for label in sample.labels}
+    evidence = Evidence()
+    request = Request(data, known, trained, os.path.abspath(ignored) if ignored else None)
+    verdicts = [_read(path, "path", request, evidence) for path in data.paths]
+    samples = _pooled(verdicts, data.paths, evidence)
+    multi_label = any(verdict.multi_label for verdict in verdicts)
+    if len({sample.split for sample in samples if sample.is_labelled}) == 1:  # a lone split is just the data
+        samples = [s._replace(split="train") if s.is_labelled and s.split != "train" else s for s in samples]
+
     named = {split: path for split in ("val", "test") if isinstance(path := getattr(data, split), str)}
     for split in ("val", "test"):
-        own = [sample.path for sample in samples if sample.split == split]
+        own = [sample.path for sample in samples if sample.split == split and sample.is_labelled]
         if own and getattr(data, split) is not None:
             samples = [sample for sample in samples if sample.split != split]
-            if not any(_is_within(own[0], path) for path in named.values()):
-                log.warning(f"data.{split} is set, so the data's own {len(own):,} {split} images are not used.")
+            is_named = any(_is_within(own[0], path) or os.path.isfile(path) for path in named.values())
+            if not is_named:
+                evidence.left_out.append(f"the data's own {len(own):,} {split} images, since data.{split} is set")
+    classes = known or {label for sample in samples for label in sample.labels}
+    held_out = data.model_copy(update={"tables": None} | ({"task": "multi"} if multi_label else {}))
     for split, path in named.items():
-        task = {"task": "multi"} if manifest.multi_label else {}
-        extra, is_table = _read(path, split, data.model_copy(update=task), known)
-        chosen = [s for s in extra.samples if s.split == split] or extra.samples
+        verdicts.append(extra := _read(path, split, Request(held_out, classes, trained or evidence.table), evidence))
+        labelled = [sample for sample in extra.samples if sample.is_labelled]
+        if not (chosen := [sample for sample in labelled if sample.split == split] or labelled):
+            raise ConfigError(f"the images in {path} have no labels. `cnn predict` can label them.", "data", split)
         taken = {sample.path for sample in chosen}
         samples = [s for s in samples if s.path not in taken] + [s._replace(split=split) for s in chosen]
-        from_table |= is_table
+        evidence.splits.append(f"data.{split}")
+        evidence.unused = [file for file in evidence.unused if file != path]
     for key in TABLE_KEYS:
-        if getattr(data, key) and not from_table:
+        if getattr(data, key) and not any(verdict.used for verdict in verdicts):
             raise ConfigError("applies to label tables only, and this data has none.", "data", key)
-    return replace(manifest, samples=_without_excluded(samples, data))
+
+    samples = _one_spelling(_without_excluded(samples, data, evidence), known)
+    multi_label = any(verdict.multi_label for verdict in verdicts)
+    declared = tuple(dict.fromkeys(label for verdict in verdicts for label in verdict.asked)) if multi_label else ()
+    if multi_label:
+        samples = _unasked_as_uncertain(samples, verdicts, known)
+    if data.group:
+        evidence.groups = [f"data.group ({data.group})"]
+    else:
+        groups = guessed_groups(samples, evidence)
+        samples = [s if s.group == group else s._replace(group=group) for s, group in zip(samples, groups, strict=True)]
+    manifest = Manifest(samples, multi_label, declared, groups_given=bool(data.group), evidence=evidence)
+    reading = manifest.reading
+    protect([*(sample.path for sample in samples), *filter(looks_like_labels, reading.unused)])
+    log.info("\n".join(reading.found()))
+    for line in reading.not_used():
+        log.warning(line)
+    return manifest
 
 
 def locate(path: str) -> Path:
-    """The folder or table that `data.path` stands for."""
+    """The folder or file that one of `data.path`'s sources stands for."""
     return named_folder(path) if path in NAMED_DATA else Path(path)
 
 
-def _read(written: str, key: str, data: Data, known: Collection[str]) -> tuple[Manifest, bool]:
-    """A manifest, and whether it came from a table."""
+def _read(written: str, key: str, request: Request, evidence: Evidence) -> Verdict:
     path = locate(written)
-    if not path.exists():
-        beside = [entry.name for entry in path.parent.glob("[!.]*")]
-        advice = suggest(path.name, [*beside, *NAMED_DATA])
-        if key != "path":
-            raise ConfigError(
-                f"{path} does not exist. Give a path, or a share such as 0.1, or 0 for none.", "data", key
+    if path.exists():
+        return read_source(path.absolute(), request, evidence)
+    if key != "path":
+        raise ConfigError(f"{path} does not exist. Give a path, or a share such as 0.1, or 0 for none.", "data", key)
+    advice = suggest(path.name, [*(entry.name for entry in path.parent.glob("[!.]*")), *NAMED_DATA])
+    raise ConfigError(f"{path} does not exist. {advice if advice.startswith('Did') else ''}".strip(), "data", key)
+
+
+def _pooled(verdicts: list[Verdict], paths: list[str], evidence: Evidence) -> list[Sample]:
+    """The samples of several sources. One that is named like a split, as in `cnn train train/ test/`, is that."""
+    if len(verdicts) == 1:
+        return verdicts[0].samples
+    pooled: dict[str, tuple[Sample, str]] = {}
+    for verdict, path in zip(verdicts, paths, strict=True):
+        split = split_within(Path(path).stem)
+        if split and all(sample.split in ("train", split) for sample in verdict.samples if sample.is_labelled):
+            is_whole = len({sample.split for sample in verdict.samples if sample.is_labelled}) == 1
+            evidence.splits += [Path(path).name] if is_whole else []
+            verdict = (
+                verdict._replace(samples=[s._replace(split=split) for s in verdict.samples]) if is_whole else verdict
             )
-        raise ConfigError(f"{path} does not exist. {advice if advice.startswith('Did') else ''}".strip(), "data", key)
-    if path.is_dir():
-        samples = read_folders(read_tree(str(path)), known)
-        tables = _tables_in(path)
-        has_classes = len({sample.labels for sample in samples}) > 1 or known
-        if samples and (not tables or (has_classes and not are_mere_stores(samples))):
-            if tables:
-                log.info(f"Labels come from the folders. To take them from {tables[0].name}, name it as the data.")
-            return _grouped(Manifest(samples, data.task == "multi"), data, from_table=False), False
-        if not tables and (archives := find_archives(path)):
-            return _grouped(read_archives(path, archives, data), data, from_table=False), True
-        if len(tables) != 1:
-            choice = f" Name one of its tables instead: {listed(t.name for t in tables)}." if tables else ""
-            raise UserError(f"Found no classes in {path}.{choice}\n\n{EXPECTED_LAYOUT}")
-        log.info(f"Labels come from {tables[0]}.")
-        for other in path.glob("*.[ct]sv"):
-            if (split := split_named(other.stem)) in ("val", "test") and getattr(data, split) is None:
-                log.warning(f"{other.name} is not used. If it has labels, name it in data.{split}.")
-        path = tables[0]
-    if archives := find_archives(path):
-        return _grouped(read_archives(path, archives, data), data, from_table=False), True
-    if path.suffix.lower() not in TABLE_SUFFIXES:
-        raise UserError(f"{path} is neither a folder nor a CSV or TSV table.\n\n{EXPECTED_LAYOUT}")
-    return _grouped(read_table(path, data), data, from_table=True), True
+        for sample in verdict.samples:
+            earlier, source = pooled.setdefault(sample.path, (sample, path))
+            if sample.is_labelled and earlier.is_labelled and set(sample.labels) != set(earlier.labels):
+                raise UserError(
+                    f"{source} and {path} give {sample.path} different labels. Correct one, or name only one."
+                )
+            if sample.is_labelled and (not earlier.is_labelled or earlier.split == "train"):
+                pooled[sample.path] = sample, path
+    return [sample for sample, _ in pooled.values()]
 
 
-def _tables_in(folder: Path) -> list[Path]:
-    tables = sorted(table for table in folder.glob("[!.]*") if table.suffix.lower() in (".csv", ".tsv"))
-    return [table for table in tables if re.search("train|label", table.stem, re.I)] or tables
+def _one_spelling(samples: list[Sample], known: Collection[str]) -> list[Sample]:
+    """The labels 0 and 0.0 are the class of the folder 00000. The model's or the training split's spelling is kept."""
+    counts = Counter(label for sample in samples for label in sample.labels)
+    trained = Counter(label for sample in samples if sample.split == "train" for label in sample.labels)
+    by_rank = [*known, *(label for own in (trained, counts) for label, _ in own.most_common())]
+    spelling = {number: label for label in reversed(by_rank) if (number := whole_number(label))}
+    # 01 and 001 may both be classes, but 1.0 is only ever another way to write a number.
+    fixed = {*known, *(label for label in trained if "." not in label and label != whole_number(label))}
+    names = {label: spelling[number] for label in counts if (number := whole_number(label)) and label not in fixed}
+    if all(label == name for label, name in names.items()):
+        return samples
+    return [sample._replace(labels=tuple(names.get(label, label) for label in sample.labels)) for sample in samples]
 
 
-def _grouped(manifest: Manifest, data: Data, from_table: bool) -> Manifest:
-    """Folders arrive with their sub-folder as the group, and tables with their group column."""
-    samples = manifest.samples
-    if from_table and (data.group is None or any(sample.group for sample in samples)):
-        return manifest
-    if data.group is None:
-        return replace(manifest, samples=[s._replace(group=None) if s.group else s for s in samples])
-    if data.group in ("folder", "subfolder", "sub-folder"):
-        if from_table:
-            samples = [sample._replace(group=os.path.dirname(sample.path)) for sample in samples]
-        if not any(sample.group for sample in samples):
-            raise ConfigError("no class has sub-folders to group by.", "data", "group")
-        return replace(manifest, samples=samples)
-    return replace(manifest, samples=[s._replace(group=_group_in_name(s, data.group)) for s in samples])
+def _unasked_as_uncertain(samples: list[Sample], verdicts: list[Verdict], known: Collection[str]) -> list[Sample]:
+    """A table of 0/1 columns says nothing of a label that it has no column for."""
+    classes = dict.fromkeys([*sorted(known), *(label for verdict in verdicts for label in verdict.asked)])
+    classes |= dict.fromkeys(label for sample in samples for label in sample.labels)
+    unasked = {
+        sample.path: lacking
+        for verdict in verdicts
+        if verdict.asked and (lacking := tuple(label for label in classes if label not in verdict.asked))
+        for sample in verdict.samples
+        if sample.is_labelled
+    }
+    return [s._replace(uncertain=s.uncertain + unasked[s.path]) if s.path in unasked else s for s in samples]
 
 
-def _group_in_name(sample: Sample, pattern: str) -> str:
-    name = os.path.basename(sample.path)
-    try:
-        match = re.search(pattern, name)
-    except re.error as error:
-        raise ConfigError(f"not a valid regular expression: {error}.", "data", "group") from None
-    if not match:
-        raise ConfigError(
-            f"{pattern!r} is not a column, nor `folder`, nor a regular expression that matches {name!r}.",
-            "data",
-            "group",
-        )
-    return next(filter(None, match.groups()), match[0])
-
-
-def _without_excluded(samples: list[Sample], data: Data) -> list[Sample]:
+def _without_excluded(samples: list[Sample], data: Data, evidence: Evidence) -> list[Sample]:
     if not data.exclude:
         return samples
     paths = data.exclude
     if isinstance(paths, str):
+        protect([paths])
         try:
             lines = Path(paths).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
         except OSError as error:
             raise ConfigError(f"cannot read {paths}: {error.strerror}.", "data", "exclude") from None
-        root = locate(data.path or "")
-        starts = Path(paths).parent, root if root.is_dir() else root.parent, Path.cwd()
+        roots = (root if root.is_dir() else root.parent for root in map(locate, data.paths))
+        starts = Path(paths).parent, *roots, Path.cwd()
         lines = [line.strip().replace("\\", "/") for line in lines if line.strip() and not line.startswith("#")]
         paths = [str(next((s / line for s in starts if (s / line).exists()), line)) for line in lines]
     excluded = {canonical(os.path.abspath(path)) for path in paths}
+    protect(paths)
     kept = [sample for sample in samples if canonical(sample.path) not in excluded]
     if paths and len(kept) == len(samples):
         raise ConfigError(f"none of its paths, such as {paths[0]}, is among the images.", "data", "exclude")
     log.info(f"Left out {counted(len(samples) - len(kept), 'image')} of the {len(excluded):,} in data.exclude.")
+    evidence.missing -= excluded
     return kept
 
 

@@ -2,90 +2,166 @@
 
 import glob
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from cnncli.runtime.errors import UserError
-from cnncli.runtime.formats import is_image_file
+from cnncli.runtime.errors import UserError, listed
+from cnncli.runtime.formats import is_image_file, is_picture_like
+from cnncli.support.outputs import protect
+from cnncli.support.progress import log
+from cnncli.support.text import counted
+
+MAX_DEPTH = 100
 
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_OUR_PICTURE = re.compile(r"(preview|robustness|explain-.*|similar-.*)\.(png|jpe?g)")
 
 
 @dataclass(frozen=True)
 class Folder:
     path: str
     images: list[str]  # those directly inside
-    children: list["Folder"]  # those with images somewhere below
-    empty: list[str]  # the names of folders that hold nothing
-    without_images: list[str]  # and of those that hold only other files
+    files: list[str] = field(default_factory=list)  # the other files directly inside
+    children: list["Folder"] = field(default_factory=list)  # the folders with images somewhere below
+    bare: list["Folder"] = field(default_factory=list)  # and those with none
 
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
 
-    def all_images(self) -> Iterator[str]:
-        yield from self.images
-        for child in self.children:
-            yield from child.all_images()
+    @property
+    def is_empty(self) -> bool:
+        return not (self.images or self.files or self.children or self.bare)
+
+    def walk(self, parents: tuple[str, ...] = ()) -> Iterator[tuple["Folder", tuple[str, ...]]]:
+        """This folder and all below it, each with the folder names that lead to it from here."""
+        yield self, parents
+        for child in (*self.children, *self.bare):
+            yield from child.walk((*parents, child.name))
+
+    def all_images(self) -> list[str]:
+        return [image for folder, _ in self.walk() for image in folder.images]
+
+    def all_files(self) -> list[str]:
+        return [file for folder, _ in self.walk() for file in folder.files]
+
+    def without(self, images: set[str]) -> "Folder":
+        """The tree less these images, and less the folders that held nothing else."""
+        children = [child.without(images) for child in self.children]
+        return replace(
+            self,
+            images=[image for image in self.images if image not in images],
+            children=[child for child in children if child.images or child.children],
+            bare=[*self.bare, *(child for child in children if not (child.images or child.children or child.is_empty))],
+        )
+
+
+class _Listing(NamedTuple):
+    images: list[str]
+    files: list[str]
+    folders: list[str]
 
 
 def read_tree(path: str, ancestors: tuple[str, ...] = ()) -> Folder:
+    """Everything under the folder `path`. `ancestors` are the real paths above it, which no link may lead back to."""
     ancestors = (*ancestors, os.path.realpath(path))
-    images, folders = _entries(path, ancestors)
-    children = [read_tree(folder, ancestors) for folder in folders]
-    bare = {child.name: bool(_visible(child.path)) for child in children if not (child.images or child.children)}
-    empty, without_images = ([name for name in bare if bare[name] == holds_files] for holds_files in (False, True))
-    return Folder(path, images, [child for child in children if child.name not in bare], empty, without_images)
+    images, files, folders = _list(path, ancestors)
+    inner = [read_tree(folder, ancestors) for folder in folders]
+    children = [folder for folder in inner if folder.images or folder.children]
+    return Folder(path, images, files, children, [f for f in inner if not (f.images or f.children)])
 
 
-def find_images(inputs: Iterable[str]) -> Iterator[str]:
-    """Files as they are named, and the images in folders and globs; lazily, a folder at a time."""
+def shared_folder(folders: Iterable[str]) -> str:
+    """The deepest folder that holds all these `folders`; empty if they are on different drives."""
+    try:
+        return os.path.commonpath(list(folders))
+    except ValueError:
+        return ""
+
+
+def passed_over(files: Iterable[str]) -> str:
+    """In words, the pictures among `files` whose format is not read. Empty if there are none."""
+    kinds = Counter(os.path.splitext(file)[1].lower() for file in files if is_picture_like(file))
+    return f"{counted(kinds.total(), 'picture')} in a format that is not read ({listed(kinds)})" if kinds else ""
+
+
+def find_images(inputs: Iterable[str], skip: str | os.PathLike[str] | None = None) -> Iterator[str]:
+    """Files as they are named, and the images in folders and globs; lazily, a folder at a time.
+
+    Args:
+        inputs: Files, folders and glob patterns.
+        skip: The folder that the images are being copied to, so that the copies are not found in their turn.
+    """
+    target = None if skip is None else os.path.realpath(skip)
     for name in inputs:
+        others: list[str] = []
         if os.path.isdir(name):
-            found = _walk(name, ())
+            found = _walk(name, (), others, target)
         elif not os.path.lexists(name) and glob.has_magic(name):  # Windows shells leave globs to programs
-            found = _matches(name)
+            found = _matches(name, others, target)
         else:
+            protect([name])
             found = iter([name])
+        if os.path.realpath(name) == target:
+            found = iter(list(found))  # listed before the first copy lands among them
         if (first := next(found, None)) is None:
-            raise UserError(f"There are no images in {name}.")
+            only = f", only {unread}" if (unread := passed_over(others)) else ""
+            raise UserError(f"There are no images in {name}{only}.")
         yield first
         yield from found
+        if unread := passed_over(others):
+            log.warning(f"Passed over {unread} in {name}.")
 
 
-def _matches(pattern: str) -> Iterator[str]:
-    for match in sorted(glob.glob(os.path.expanduser(pattern), recursive=True)):
-        if not os.path.isdir(match):
-            yield from filter(is_image_file, [match])
-        elif "**" not in pattern:  # that has already reached whatever is inside
-            yield from _walk(match, ())
+def _matches(pattern: str, others: list[str], target: str | None) -> Iterator[str]:
+    matches = sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
+    if target:  # earlier copies are left out, unless the pattern asks for nothing else
+        inside = os.path.join(target, "")
+        outside = [match for match in matches if not os.path.join(os.path.realpath(match), "").startswith(inside)]
+        matches = outside or matches
+    for match in matches:
+        if os.path.isdir(match):
+            if "**" not in pattern:  # that has already reached whatever is inside
+                yield from _walk(match, (), others, target)
+        elif is_image_file(match):
+            protect([match])
+            yield match
+        else:
+            others.append(match)
 
 
-def _walk(path: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+def _walk(path: str, ancestors: tuple[str, ...], others: list[str], target: str | None) -> Iterator[str]:
     ancestors = (*ancestors, os.path.realpath(path))
-    images, folders = _entries(path, ancestors)
+    images, files, folders = _list(path, ancestors)
+    others += files
+    protect(images)
     yield from images
     for folder in folders:
-        yield from _walk(folder, ancestors)
+        if target is None or os.path.realpath(folder) != target:
+            yield from _walk(folder, ancestors, others, target)
 
 
-def _visible(path: str) -> list[os.DirEntry[str]]:
+def _list(path: str, ancestors: tuple[str, ...]) -> _Listing:
+    if len(ancestors) > MAX_DEPTH:
+        raise UserError(
+            f"{ancestors[0]} has folders more than {MAX_DEPTH} deep, in {ancestors[1]}. Move them up or out."
+        )
     try:
-        with os.scandir(path) as entries:
-            return [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_NAMES]
+        with os.scandir(path) as found:
+            entries = [e for e in found if not e.name.startswith((".", "~$")) and e.name.lower() not in _SYSTEM_NAMES]
     except OSError as error:
         raise UserError(f"Cannot read the folder {path}: {error.strerror}.") from None
-
-
-def _entries(path: str, ancestors: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    images, folders = [], []
-    for entry in _visible(path):
+    listing = _Listing([], [], [])
+    for entry in sorted(entries, key=lambda entry: entry.name):
         if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
-            if is_image_file(entry.path):
-                images.append(entry.path)
+            (listing.images if is_image_file(entry.path) else listing.files).append(entry.path)
         elif not _leads_back(entry, ancestors) and not _is_ours(entry):
-            folders.append(entry.path)
-    return sorted(images), sorted(folders)
+            listing.folders.append(entry.path)
+    return listing
 
 
 def _leads_back(entry: os.DirEntry[str], ancestors: tuple[str, ...]) -> bool:
@@ -95,11 +171,16 @@ def _leads_back(entry: os.DirEntry[str], ancestors: tuple[str, ...]) -> bool:
 
 def _is_ours(entry: os.DirEntry[str]) -> bool:
     """Whether this is a run, a folder of runs or a Python environment: each holds pictures that are no data."""
-
-    def holds(*names: str) -> bool:
-        return all(os.path.exists(os.path.join(entry, name)) for name in names)
-
-    if entry.name == "runs":
-        beside_us = os.path.realpath(entry) == os.path.realpath("runs")
-        return beside_us or bool(glob.glob(os.path.join(glob.escape(entry.path), "*", "config.yaml")))
-    return holds("config.yaml", "split.csv") or holds("pyvenv.cfg")
+    if entry.name.endswith(".cnn-partial") or os.path.exists(os.path.join(entry, "pyvenv.cfg")):
+        return True
+    if entry.name != "runs":  # a project may have a config.yaml and a split.csv of its own
+        with suppress(OSError), open(os.path.join(entry, "split.csv"), "rb") as file:
+            return b"path,label,hash,split,fingerprint" in file.readline(200).replace(b'"', b"")
+        return False
+    # A class may be called runs too. Its images stay even if a run was written among them.
+    inside = glob.glob(os.path.join(glob.escape(entry.path), "*"))
+    if any(is_image_file(path) and not _OUR_PICTURE.fullmatch(os.path.basename(path)) for path in inside):
+        return False
+    folders = [path for path in inside if os.path.isdir(path)]
+    configs = (os.path.join(glob.escape(folder), *below, "config.yaml") for folder in folders for below in ((), "*"))
+    return not folders or any(map(glob.glob, configs))

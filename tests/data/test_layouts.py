@@ -21,7 +21,7 @@ def data_at(path, **keys):
 
 
 def counts(path, **keys):
-    return Counter((sample.split, *sample.labels) for sample in scan(data_at(path, **keys)).samples)
+    return Counter((sample.split, *sample.labels) for sample in scan(data_at(path, **keys)).labelled)
 
 
 def prepared(path, **keys):
@@ -104,7 +104,7 @@ def test_splits_never_become_classes(places, splits):
 
 def test_classes_named_like_splits_and_a_layout_that_could_be_either():
     for name in ("valid", "invalid"):
-        folders(f"parts/{name}", count=1)
+        folders("parts", [name], count=1)
     assert set(counts("parts")) == {("train", "valid"), ("train", "invalid")}
     folders("d/train", ("steam", "diesel"), 1), folders("d/car", ("suv", "van"), 1)
     with pytest.raises(UserError, match="the training split, or a class"):
@@ -233,7 +233,7 @@ def test_label_lists_and_columns_with_a_valid_negative(table, text):
             "data.image_column",
             {"image_column": "left"},
         ),
-        ("file,label\n1.jpg,a\n2.jpg,b\n3.jpg,", ":4: .*data.task", {"task": "multi"}),
+        ("file,labels\n1.jpg,a\n2.jpg,b\n3.jpg,", ":4: .*data.task", {"task": "multi"}),
         ("file,label\n1.jpg,a\n2.jpg,b\n3.jpg,a\n1.jpg,b", ":5: .*data.task", {"task": "multi"}),
         ('file,label\n1.jpg,"tench, Tinca"\n2.jpg,b\n3.jpg,b', "data.task", {"task": "single"}),
         ("file,tags\n1,haze\n2,haze sea\n3,sea", "label_separator", {"label_separator": " "}),
@@ -286,7 +286,7 @@ def test_split_and_group_columns(table):
 )
 def test_tables_that_are_easily_misread(table, text, expected):
     Path("d/t.csv").write_text(text)
-    assert [(sample.split, *sample.labels) for sample in scan(data_at("d/t.csv")).samples] == expected
+    assert [(sample.split, *sample.labels) for sample in scan(data_at("d/t.csv")).labelled] == expected
 
 
 def test_a_missing_image_is_never_replaced_by_a_namesake():
@@ -302,7 +302,7 @@ def test_splits_named_in_the_config_replace_the_datas_own(pets, caplog):
     other = folders("other", ("dog", "fox"), 2).resolve()
     samples = scan(data_at(pets, test=str(other))).samples
     assert {Path(sample.path) for sample in samples if sample.split == "test"} == set(other.glob("*/*"))
-    assert "own 18 test images are not used" in caplog.text
+    assert "Not used: the data's own 18 test images" in caplog.text
     samples = scan(data_at(pets, val=str(pets / "test"), test=0)).samples
     assert Counter(sample.split for sample in samples) == {"train": 90, "val": 18}
 
@@ -325,8 +325,8 @@ def test_whatever_is_left_out_of_the_classes_is_named(caplog):
     assert all(words in caplog.text for words in ("in no class folder", "no images: notes", "is left of fox"))
 
 
-def test_rows_without_a_label_are_left_out_of_a_single_label_table(caplog):
+def test_rows_without_a_label_are_left_out_of_a_single_label_table():
     rows = [f"{save(picture(n, 0), f'{n}.png')},{label}" for n, label in enumerate(["a", "", "b"])]
     Path("labels.csv").write_text("\n".join(["file,label", *rows]))
-    assert counts("labels.csv", task="single") == {("train", "a"): 1, ("train", "b"): 1}
-    assert "Left out 1 row" in caplog.text
+    assert counts("labels.csv") == {("train", "a"): 1, ("train", "b"): 1}
+    assert scan(data_at("labels.csv")).reading.unlabelled == 1

@@ -1,1 +1,1 @@
-"""A reader for each way in which people lay out images and labels."""
+"""A small reader for each way in which people lay out images and labels. `decision` weighs what they find."""

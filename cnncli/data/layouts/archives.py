@@ -1,77 +1,182 @@
-"""Hugging Face's Parquet files and WebDataset's tar shards.
+"""Files that hold many images: zip and tar archives, Parquet files, WebDataset shards, arrays and pixel tables.
 
-Both are made for reading in order, and everything here takes images at random and by path. So each file is
-unpacked once into the cache, one image at a time.
+Everything here takes images at random and by path. So each file is unpacked once into the cache: an archive of
+folders as those folders, and the others as numbered images with a table, which is then read like any other.
 """
 
 import json
+import re
+import shutil
 import tarfile
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
-from pathlib import Path
-from typing import Any
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 from cnncli.config.data import Data
 from cnncli.data.cache import unpacked
-from cnncli.data.manifest import Manifest, Sample, canonical, split_within
+from cnncli.data.layouts.ambiguity import Ambiguous, Choice
+from cnncli.data.layouts.arrays import Entry, class_name, is_pixel_table, read_npz, read_pixel_table
+from cnncli.data.layouts.tables.grids import records_grid
+from cnncli.data.layouts.tables.sheet import Sheet
+from cnncli.data.reading import Evidence
+from cnncli.data.split_names import split_within, words
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.formats import has_image_suffix
 from cnncli.support import files
-from cnncli.support.progress import log
+from cnncli.support.text import byte_size
 
-_PATTERNS = ("*.parquet", "*.tar", "*.tar.gz", "*.tgz")
-_LABEL_NAMES = ("label", "labels", "cls", "class")
+_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", re.I)
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?|(part|batch|shard|chunk)[-_]?\d+|[-_.]\d{3,}$|^\d+$", re.I)
 _IMAGES_IN_A_FOLDER = 5000
-
-Record = tuple[bytes, Any]  # an image file's content, and a label, a list of labels or None
-
-
-def find_archives(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path] if any(map(path.match, _PATTERNS)) else []
-    found = (file for pattern in _PATTERNS for depth in ("", "*/", "*/*/") for file in path.glob(depth + pattern))
-    return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
+_TABLE = "table.json"
 
 
-def read_archives(root: Path, archives: list[Path], data: Data) -> Manifest:
-    samples, multi_label, unlabelled = [], data.task == "multi", 0
-    for archive in archives:
-        split = split_within(str(archive.relative_to(root))) or "train"
-        folder = _unpack(archive, data)
-        for number, label in enumerate(json.loads((folder / "labels.json").read_bytes())):
-            if label is None:
-                unlabelled += 1
-                continue
-            multi_label |= isinstance(label, list)
-            labels = tuple(canonical(str(name)) for name in (label if isinstance(label, list) else [label]))
-            samples.append(Sample(str(_place(folder, number)), labels, split))
-    if unlabelled:
-        log.warning(f"Left out {unlabelled:,} images without a label.")
-    return Manifest(samples, multi_label)
+def holds_folders(path: Path) -> bool:
+    """Whether `path` is an archive of ordinary files and folders."""
+    return path.suffix.lower() == ".zip" or (bool(_TAR.search(path.name)) and not _is_shard(path))
 
 
-def _unpack(archive: Path, data: Data) -> Path:
+def holds_records(path: Path) -> bool:
+    """Whether `path` holds images together with their labels."""
+    if _TAR.search(path.name):
+        return _is_shard(path)
+    return path.suffix.lower() in (".parquet", ".npz") or is_pixel_table(path)
+
+
+def extract(archive: Path) -> Path:
+    """The folder with the archive's files. It has the archive's name, which may be a split's or a class's."""
+    name = _stem(archive)
+
     def write(folder: Path) -> None:
-        labels = []
-        try:
-            for number, (content, label) in enumerate(
-                (_parquet if archive.suffix == ".parquet" else _shard)(archive, data)
-            ):
-                _place(folder, number).parent.mkdir(parents=True, exist_ok=True)
-                _place(folder, number).write_bytes(content)
-                labels.append(label)
-        except (ValueError, tarfile.TarError, EOFError) as error:
-            raise UserError(f"{archive} is damaged: {error}") from error
-        files.write_json(folder / "labels.json", labels)
+        (folder / name).mkdir(parents=True)
+        room = shutil.disk_usage(folder).free * 0.9
+        with _opened(archive):
+            for member, size, open_member in _members(archive):
+                if (room := room - size) < 0:
+                    raise UserError(
+                        f"{archive} does not fit on the disk of {folder.parent} ({byte_size(size)} for {member})."
+                    )
+                # A name from inside an archive could point anywhere.
+                parts = PurePosixPath(member.replace("\\", "/")).parts
+                target = folder.joinpath(name, *(part.replace(":", "_") for part in parts if part.strip("./ ")))
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with open_member() as source, target.open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
 
-    stat = archive.stat()
-    state = archive.resolve(), stat.st_size, stat.st_mtime_ns, data.image_column, data.label_column
-    return unpacked(f"archive-{files.digest(ascii(state).encode())[:16]}", write)
+    return unpacked(_cache_name(archive, name), write) / name
 
 
-def _place(folder: Path, number: int) -> Path:
-    """Named by position: a name from inside an archive could point anywhere."""
-    return folder / str(number // _IMAGES_IN_A_FOLDER) / f"{number}.img"
+def unpack(archive: Path, split: str | None, data: Data) -> tuple[Sheet, Path]:
+    """The table of an archive that `holds_records`, and the folder that its paths start from.
+
+    Each `split` has a folder of its own, so that a copy of the training file under another name is seen as a leak.
+    """
+
+    def write(folder: Path) -> None:
+        records = []
+        with _opened(archive):
+            for number, (content, record) in enumerate(_entries(archive, data)):
+                name = f"{number // _IMAGES_IN_A_FOLDER:04}/{number:07}.img"
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+                records.append({"image file": name, **record})
+        if not records:
+            raise UserError(f"{archive} holds no images.")
+        files.write(folder / _TABLE, json.dumps(records, default=str))
+
+    folder = unpacked(_cache_name(archive, split, data.image_column), write)
+    grid = records_grid(enumerate(json.loads((folder / _TABLE).read_bytes()), 1))
+    return Sheet(archive, grid.header or [], grid.lines, image_column=0), folder
+
+
+def one_set(archives: list[Path], root: Path, data: Data, evidence: Evidence) -> dict[Path, str | None]:
+    """Those of the `archives` under `root` that make up one data set, each with the split that its path names."""
+    splits: dict[Path, str | None] = {}
+    sets = defaultdict(list)
+    for archive in archives:
+        parts = [*archive.relative_to(root).parent.parts, _SHARD_NUMBER.sub("", _stem(archive))]
+        splits[archive] = next(filter(None, map(split_within, reversed(parts))), None)
+        names = (
+            "_".join(w for w in words(part) if not split_within(w)) if split_within(part) else part for part in parts
+        )
+        # Shards are spread over folders for their size alone.
+        sets[
+            "" if _TAR.search(archive.name) else "/".join(name for name in names if name not in ("", "data", "default"))
+        ].append(archive)
+    if data.subset:
+        chosen = [name for name in sets if data.subset == (name or "default")]
+    else:  # beside files that name their splits, one that does not is no part of them, as `extra` or `unsupervised`
+        chosen = [name for name in sets if any(splits[archive] == "train" for archive in sets[name])]
+        chosen = chosen or [name for name in sets if not any(map(splits.get, sets[name]))] or list(sets)
+    if len(chosen) != 1:
+        choices = (
+            Choice("subset", name or "default", listed((a.name for a in sets[name]), 2)) for name in chosen or sets
+        )
+        raise Ambiguous(f"{root} holds several data sets, or configs of one, which are not merged.", choices)
+    kept = sets.pop(chosen[0])
+    present = {splits[archive] for archive in kept}
+    if not data.subset and len(sets) == len(others := [a for own in sets.values() for a in own]):
+        kept += [archive for archive in others if splits[archive] and splits[archive] not in present]
+    evidence.unused += [str(archive) for archive in archives if archive not in kept]
+    return {archive: splits[archive] for archive in kept}
+
+
+def _stem(archive: Path) -> str:
+    return _TAR.sub("", archive.name) if _TAR.search(archive.name) else archive.stem
+
+
+def _cache_name(archive: Path, *settings: str | None) -> str:
+    """By content, since an archive can be relabelled and keep its size and date."""
+    return f"archive-{files.digest(ascii((files.file_digest(archive), settings)).encode())[:16]}"
+
+
+@contextmanager
+def _opened(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{archive} is damaged: {error}") from error
+    except (RuntimeError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:  # as for a password
+        raise UserError(f"Cannot unpack {archive}: {error}. Unpack it yourself, and name the folder.") from error
+
+
+def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes]]]]:
+    """Each regular file's name and size, and a function that opens it."""
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            for info in (info for info in zipped.infolist() if not info.is_dir()):
+                yield info.filename, info.file_size, partial(zipped.open, info)
+    else:
+        with tarfile.open(archive) as tar:
+            for member in (member for member in tar if member.isfile()):
+                yield member.name, member.size, partial(tar.extractfile, member)  # type: ignore[misc]
+
+
+def _is_shard(archive: Path) -> bool:
+    """WebDataset keeps what it says of an image in the files next to it, under the same name."""
+    with _opened(archive):
+        names = [PurePosixPath(name) for name, _, _ in islice(_members(archive), 20)]
+    keys = [
+        (str(name.parent), name.name.partition(".")[0]) for name in names if name.suffix in (".cls", ".json", ".txt")
+    ]
+    return any(
+        has_image_suffix(name.name) and (str(name.parent), name.name.partition(".")[0]) in keys for name in names
+    )
+
+
+def _entries(archive: Path, data: Data) -> Iterator[Entry]:
+    if _TAR.search(archive.name):
+        return _shard(archive, data)
+    if archive.suffix.lower() == ".parquet":
+        return _parquet(archive, data)
+    return read_npz(archive) if archive.suffix.lower() == ".npz" else read_pixel_table(archive)
 
 
 def _library(name: str, extra: str) -> Any:
@@ -84,52 +189,46 @@ def _library(name: str, extra: str) -> Any:
         ) from None
 
 
-def _one_of(names: list[str], chosen: Any, likely: list[str], key: str, archive: Path) -> str:
-    found = [name for name in names if name == chosen] if chosen else likely
+def _image_field(names: list[str], pictures: list[str], data: Data, archive: Path) -> str:
+    found = [name for name in names if name == data.image_column] if data.image_column else pictures
     if len(found) != 1:
-        raise UserError(f"{archive} has the fields {listed(names, 10)}. Set data.{key} to one of them.")
+        choices = (Choice("image_column", name, "holds images") for name in pictures)
+        problem = "several fields of images" if len(found) > 1 else "no such field of images"
+        raise Ambiguous(f"{archive} has {problem} among {listed(names, 10)}.", choices)
     return found[0]
 
 
-def _parquet(archive: Path, data: Data) -> Iterator[Record]:
+def _parquet(archive: Path, data: Data) -> Iterator[Entry]:
     with _library("pyarrow.parquet", "parquet").ParquetFile(archive) as file:
         schema = file.schema_arrow
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         pictures = [field.name for field in schema if "binary" in str(field.type)]
-        image = _one_of(schema.names, data.image_column, pictures, "image_column", archive)
-        label = _one_of(
-            schema.names, data.label_column, [n for n in schema.names if n in _LABEL_NAMES], "label_column", archive
-        )
-        feature = features.get(label, {})
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        image = _image_field(schema.names, pictures, data, archive)
+        others = [name for name in schema.names if name not in pictures]
 
-        def named(value: Any) -> Any:
+        def named(value: Any, feature: Any) -> Any:
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             if isinstance(value, list):
-                return [named(item) for item in value]
-            if not isinstance(value, int) or "names" not in feature:
-                return value
-            return feature["names"][value] if value >= 0 else None  # -1 marks a hidden test label
+                return [named(item, feature) for item in value]
+            return class_name(value, feature["names"], archive) if type(value) is int and "names" in feature else value
 
-        for batch in file.iter_batches(64, columns=[image, label]):
+        for batch in file.iter_batches(64, columns=[image, *others]):
             for row in batch.to_pylist():
                 content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
-                yield content or b"", named(row[label])
+                yield content or b"", {name: named(row[name], features.get(name, {})) for name in others}
 
 
-def _shard(archive: Path, data: Data) -> Iterator[Record]:
+def _shard(archive: Path, data: Data) -> Iterator[Entry]:
     iterators = _library("webdataset.tariterators", "webdataset")
     with archive.open("rb") as stream:  # opened here, since the library would run a name that starts with "pipe:"
         for sample in iterators.group_by_keys(iterators.tar_file_expander([{"url": archive.name, "stream": stream}])):
             names = [name for name in sample if not name.startswith("__")]
-            if "json" in names and isinstance(inner := json.loads(sample["json"]), dict):
-                sample, names = inner | sample, names + list(inner)
-            image = _one_of(
-                names, data.image_column, [n for n in names if has_image_suffix(f".{n}")], "image_column", archive
+            image = _image_field(names, [name for name in names if has_image_suffix(f".{name}")], data, archive)
+            inner = json.loads(sample.get("json", "{}"))
+            texts = (
+                name
+                for name in names
+                if name != "json" and not has_image_suffix(f".{name}") and len(sample[name]) < 1000
             )
-            likely = [name for name in _LABEL_NAMES if name in names][:1]
-            label = (
-                sample[_one_of(names, data.label_column, likely, "label_column", archive)]
-                if likely or data.label_column
-                else None
-            )
-            yield sample[image], label.decode() if isinstance(label, bytes) else label
+            record = {name: sample[name].decode(errors="replace") for name in texts}
+            yield sample[image], (inner if isinstance(inner, dict) else {}) | record

@@ -1,0 +1,54 @@
+"""Telling segmentation masks from the photos that they lie beside."""
+
+import os
+import re
+from collections import Counter, defaultdict
+
+from PIL import Image
+
+from cnncli.data.tree import Folder
+from cnncli.runtime.errors import UnreadableImage
+from cnncli.runtime.formats import open_image, read_file
+
+_MASK_WORDS = r"masks?|seg|segmentations?|segmentation_?class|trimaps?|gt|ground[_ -]?truth|labels?|annotations?"
+_MASK_FOLDER = re.compile(rf"(.*[_ -])?({_MASK_WORDS})", re.I)
+_MASK_ENDING = re.compile(rf"[_ .-]({_MASK_WORDS})([_ -]?\d+)?$", re.I)
+_LOOKED_AT = 8
+
+
+def find_masks(tree: Folder) -> set[str]:
+    """The images that are named after another, and are flat where that other is a photo.
+
+    A name is not enough, since `mask/` can be a class of faces, and 1.png a copy of 1.jpg.
+    """
+    suspects: dict[str, list[tuple[str, str]]] = defaultdict(list)  # for each way of naming masks: (mask, photo's stem)
+    photos: dict[str, str] = {}
+    for folder, parents in tree.walk():
+        mask_folder = next((name for name in parents if _MASK_FOLDER.fullmatch(name)), None)
+        names = [os.path.splitext(os.path.basename(path)) for path in folder.images]
+        twins = Counter(stem for stem, _ in names)
+        for path, (stem, suffix) in zip(folder.images, names, strict=True):
+            if mask_folder or _MASK_ENDING.search(stem):
+                suspects[mask_folder or "ending"].append((path, _MASK_ENDING.sub("", stem)))
+            elif twins[stem] > 1 and suffix.lower() not in (".jpg", ".jpeg"):
+                suspects[suffix.lower()].append((path, stem))
+            else:
+                photos[stem] = path
+    masks = set()
+    for found in suspects.values():
+        pairs = [(mask, photos[stem]) for mask, stem in found if stem in photos]
+        if len(pairs) > len(found) / 2:
+            some = pairs[:: 1 + len(pairs) // _LOOKED_AT]
+            if sum(_is_flat(mask) and not _is_flat(photo) for mask, photo in some) > len(some) / 2:
+                masks |= {mask for mask, _ in found}
+    return masks
+
+
+def _is_flat(path: str) -> bool:
+    """Whether a few colours cover nearly all of a picture."""
+    try:
+        small = open_image(read_file(path)).resize((64, 64), Image.Resampling.NEAREST).convert("RGB")
+    except (UnreadableImage, OSError, ValueError, SyntaxError):
+        return False
+    counts = sorted(count for count, _ in small.getcolors(64 * 64) or [])
+    return sum(counts[-4:]) > 0.85 * 64 * 64
