@@ -1,85 +1,136 @@
 """Why a model gave its answer: where it looked, and the image's way through it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import overload
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cnncli.nn.attribution import Heat, grad_cam, textbook_order
+from cnncli.nn.attribution import (
+    COVERED_SHARE,
+    Heat,
+    covered,
+    evidence,
+    grad_cam,
+    interpolation,
+    log_odds,
+    textbook_order,
+)
 from cnncli.nn.backbones import Backbone
 from cnncli.nn.device import as_images
-from cnncli.nn.inference import ClassifierGraph, TorchEngine
-from cnncli.nn.losses import loss_for
 from cnncli.nn.network import Network
 from cnncli.reports.contact_sheets import Strip, bars, coloured, contact_sheet
-from cnncli.runs.model import ModelSource, find_model
+from cnncli.runs.model import Model, ModelSource, find_model
 from cnncli.runtime.engine import PROBABILITIES
-from cnncli.runtime.pixels import Preprocessing, Source, load
+from cnncli.runtime.pixels import Preprocessing, Source, each_image, load
 from cnncli.runtime.prediction import Prediction
 
 _SHOWN_SIDE, _SHOWN_MAPS, _SHOWN_STAGES = 500, 14, 7
 
 
 @dataclass(frozen=True)
+class Covering:
+    """A test of the heat map: the class's probability once the hottest tenth of the image is covered."""
+
+    marked: float
+    random: float  # the mean with regions of the same shape at other places
+
+
+@dataclass(frozen=True)
 class Explanation:
+    """`grid`, `heat`, `peak` and `covering` are None for a network without maps."""
+
     prediction: Prediction
     label: str  # the class that is explained
-    grid: Heat | None  # None for a network without convolutions
-    heat: np.ndarray | None  # from 0 to 1, over the upright original scaled to 500 pixels
+    grid: Heat | None  # plain Grad-CAM on the last maps, as textbooks have it
+    heat: np.ndarray | None  # the evidence from 0 to 1, over the upright original scaled to 500 pixels
     picture: Image.Image
+    peak: tuple[int, int] | None = None  # x and y of the hottest place, in the upright original's pixels
+    covering: Covering | None = None
 
 
-def explain(image: Source, *, model: ModelSource = None, label: str | None = None) -> Explanation:
-    """Grad-CAM, in one picture with the feature maps.
+@overload
+def explain(image: Source, *, model: ModelSource = None, label: str | None = None) -> Explanation: ...  # type: ignore[overload-overlap]
+@overload
+def explain(image: Iterable[Source], *, model: ModelSource = None, label: str | None = None) -> list[Explanation]: ...
+def explain(
+    image: Source | Iterable[Source], *, model: ModelSource = None, label: str | None = None
+) -> Explanation | list[Explanation]:
+    """Where the evidence for a class lies, in one picture with the feature maps.
 
     Args:
-        image: A path, a file's bytes, a Pillow image or an array.
+        image: A path, a file's bytes, a Pillow image or an array. Several of them give a list.
         model: A run, a model file or a loaded model; by default the newest finished run.
-        label: The class to explain; by default the likeliest.
+        label: The class to explain; by default each image's likeliest.
     """
-    found = find_model(model, "cpu")
-    network, card, task = found.network, found.card, found.card.task
-    pixels, (width, height), _ = load(image, card.preprocessing)
-    in_torch = TorchEngine(ClassifierGraph(network, card), card.preprocessing, torch.device("cpu"))
-    prediction = task.answer(None, in_torch(pixels[None])[PROBABILITIES][0], task.rules())
+    opened, images = find_model(model, "cpu"), each_image(image)
+    explanations = [_explain(source, opened, label) for source in images]
+    return explanations if images is image else explanations[0]
+
+
+def _explain(source: Source, model: Model, label: str | None) -> Explanation:
+    network, card = model.network, model.card
+    (prediction,) = model.predict([source])
     label = next(iter(prediction.top(1))) if label is None else label
-    grid = grad_cam(network, as_images(pixels[None]), loss_for(task), task.index(label))
+    index = card.task.index(label)
+    pixels, size, _ = load(source, card.preprocessing)
+    height, width = (max(1, round(side * _SHOWN_SIDE / max(size))) for side in size[::-1])
+    original = load(source, replace(card.preprocessing, height=height, width=width, resize="squash")).pixels
+    image = as_images(pixels[None]).to(network.device)
+    strips = [
+        Strip("What the network gets", [pixels]),
+        *_way_through(network, image),
+        Strip("Probabilities", [bars(prediction.top(5))], side=500),
+    ]
 
-    scale = _SHOWN_SIDE / max(width, height)
-    shown = max(1, round(height * scale)), max(1, round(width * scale))
-    original = load(
-        image, replace(card.preprocessing, height=shown[0], width=shown[1], color="rgb", resize="squash")
-    ).pixels
-    heat = None if grid is None else _spread(grid, card.preprocessing, (width, height), shown)
-    if grid is None or heat is None:
-        top = Strip("The image (a network without convolutions has no Grad-CAM)", [original], side=_SHOWN_SIDE)
-    else:
-        cover = (0.15 + 0.45 * heat)[..., None]
-        overlay = (original * (1 - cover) + coloured(heat, "turbo") * cover).astype(np.uint8)
-        title = f"Where the evidence for '{label}' lies (Grad-CAM on {grid.layer})"
-        top = Strip(title if heat.any() else f"No region speaks for '{label}'", [original, overlay], side=_SHOWN_SIDE)
-    probabilities = Strip("Probabilities", [bars(prediction.top(5))], side=500)
-    strips = [top, Strip("What the network gets", [pixels]), *_way_through(network, pixels), probabilities]
-    return Explanation(prediction, label, grid, heat, contact_sheet(strips, columns=_SHOWN_MAPS))
+    on_input = evidence(network, image, log_odds(index, exclusive=not card.multi_label))
+    if on_input is None:
+        top = Strip("The image (this network has no maps in which to look for evidence)", [original], side=_SHOWN_SIDE)
+        return Explanation(prediction, label, None, None, contact_sheet([top, *strips], columns=_SHOWN_MAPS))
+    copies = (255 * covered(image, on_input)).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+    marked, *elsewhere = model.outputs(copies)[PROBABILITIES][:, index].tolist()
+    covering = Covering(marked, float(np.mean(elsewhere)))
+    heat = _on_original(on_input, card.preprocessing, size, (height, width))
+    row, column = np.unravel_index(heat.argmax(), heat.shape)
+    peak = int((column + 0.5) * size[0] / width), int((row + 0.5) * size[1] / height)
+    top = _heat_strip(original, heat, label, prediction.probabilities[label], covering)
+    # Grad-CAM is of the class's own logit, which one logistic unit gives only as log-odds.
+    grid = grad_cam(network, image, log_odds(index, exclusive=network.layers[-1].out_shape[0] < len(card.classes)))
+    return Explanation(
+        prediction, label, grid, heat, contact_sheet([top, *strips], columns=_SHOWN_MAPS), peak, covering
+    )
 
 
-def _spread(grid: Heat, preprocessing: Preprocessing, size: tuple[int, int], shown: tuple[int, int]) -> np.ndarray:
-    """The grid interpolated over the original, through whatever padding or cropping lay between them."""
-    heat, scaled = grid.values, preprocessing.scaled_size(*size)[::-1]
-    for axis, centres in enumerate((grid.rows, grid.columns)):
-        side = preprocessing.shape[axis]
+def _heat_strip(original: np.ndarray, heat: np.ndarray, label: str, probability: float, covering: Covering) -> Strip:
+    """The picture claims to show the evidence only if covering the marked region bears that out."""
+    opacity = (0.15 + 0.45 * heat)[..., None]
+    overlay = (original * (1 - opacity) + coloured(heat, "turbo") * opacity).astype(np.uint8)
+    title = f"Where the evidence for '{label}' lies"
+    if not covering.marked < min(probability, covering.random):
+        title = f"No one region decides '{label}': the marked one matters no more than others"
+    test = f"With the hottest {COVERED_SHARE:.0%} covered: {covering.marked:.1%}. Elsewhere: {covering.random:.1%}"
+    return Strip(title, [original, overlay], [f"{label}: {probability:.1%}", test], side=_SHOWN_SIDE)
+
+
+def _on_original(
+    heat: np.ndarray, preprocessing: Preprocessing, size: tuple[int, int], shown: tuple[int, int]
+) -> np.ndarray:
+    """Heat over the network's input, moved onto the original through whatever padding or cropping lay between."""
+    scaled = preprocessing.scaled_size(*size)[::-1]
+    for axis, side in enumerate(preprocessing.shape[:2]):
         places = (np.arange(shown[axis]) + 0.5) / shown[axis] * scaled[axis] + (side - scaled[axis]) / 2
-        weights = np.stack([np.interp(places, centres, row) for row in np.eye(len(centres))], axis=1)
+        weights = interpolation(np.arange(side) + 0.5, places)
         weights[(places < 0) | (places > side)] = 0  # cropped away, and so never seen
         heat = (weights @ heat).T
     return heat
 
 
 @torch.no_grad()
-def _way_through(network: Network, pixels: np.ndarray) -> list[Strip]:
-    values = network.normalize(as_images(pixels[None]))
+def _way_through(network: Network, image: Tensor) -> list[Strip]:
+    values = network.normalize(image)
     stages = _backbone_stages(network.backbone, values) if network.has_backbone else []
     for _, name, module in textbook_order(network) if not stages else ():
         values = module(values)
@@ -92,13 +143,13 @@ def _way_through(network: Network, pixels: np.ndarray) -> list[Strip]:
         filters = first.weight[:_SHOWN_MAPS]
         tiles = (127.5 + 127.5 * filters / filters.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-12)).byte()
         title = f"The first layer's filters ({len(filters)} of {len(first.weight)})"
-        strips.append(Strip(title, list(tiles.permute(0, 2, 3, 1).numpy()), side=64))
+        strips.append(Strip(title, list(tiles.permute(0, 2, 3, 1).cpu().numpy()), side=64))
     for name, maps in stages:
         shown = maps[0, :_SHOWN_MAPS]
         shades = 0.5 + 0.5 * shown / shown.abs().amax((1, 2), keepdim=True).clamp(min=1e-12)
         title = f"{name}: {maps.shape[1]} maps of {maps.shape[2]}×{maps.shape[3]}"
         title += " (red is positive, blue negative)" if maps is stages[0][1] else ""
-        strips.append(Strip(title, list(coloured(shades.numpy(), "RdBu_r")), side=64))
+        strips.append(Strip(title, list(coloured(shades.cpu().numpy(), "RdBu_r")), side=64))
     return strips
 
 
