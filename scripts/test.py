@@ -9,4 +9,4 @@ run(python, "-m", "ruff", "check")
 run(python, "-m", "ruff", "format", "--check")
 run(python.with_name("lint-imports"))
 run(python, "-m", "mypy")
-run(python, "-m", "pytest", *sys.argv[1:])
+run(python, "-m", "pytest", "-rsfE", *sys.argv[1:])  # it says which tests were skipped, and why
