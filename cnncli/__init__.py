@@ -14,6 +14,7 @@ from cnncli.runtime.errors import CnnError, UnreadableImage, UserError
 
 if TYPE_CHECKING:
     from cnncli.analysis.check import check
+    from cnncli.analysis.compare import compare
     from cnncli.analysis.evaluate import evaluate
     from cnncli.analysis.explain import explain
     from cnncli.analysis.robustness import robustness
@@ -34,12 +35,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CnnError", "Interrupted", "Model", "Prediction", "Predictor", "Run", "UnreadableImage", "UserError", "build",
-    "check", "cross_validate", "evaluate", "explain", "export", "init", "list_runs", "load", "preview",
+    "check", "compare", "cross_validate", "evaluate", "explain", "export", "init", "list_runs", "load", "preview",
     "robustness", "similar", "summary", "sweep", "train",
 ]  # fmt: skip
 
 _MODULES = {
-    **{name: f"analysis.{name}" for name in ("check", "evaluate", "explain", "robustness", "similar")},
+    **{name: f"analysis.{name}" for name in ("check", "compare", "evaluate", "explain", "robustness", "similar")},
     **{name: f"api.{name}" for name in ("export", "init", "sweep", "train")},
     **dict.fromkeys(("build", "preview", "summary"), "api.describe"),
     "Interrupted": "training.launch",

@@ -32,7 +32,8 @@ def train(
     """Train a classifier, and return its run.
 
     Args:
-        source: A config (a YAML file or a dict), or the data itself (a folder or a label table).
+        source: A config (a YAML file or a dict), or the data itself: a folder, a label table, a list of those,
+            (images, labels) as arrays or tensors, or a torch `Dataset`.
         out: The run's folder, which must not exist. By default a new one under `runs/`.
         overrides: Settings to replace, as `{"train.epochs": 5}` or `["train.epochs=5"]`.
         time: A budget for the whole run, in seconds or as text such as "2m".

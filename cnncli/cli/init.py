@@ -11,6 +11,7 @@ from cnncli.cli.options import (
     Format,
     Set,
     Time,
+    one_or_several,
     settings,
 )
 from cnncli.cli.printing import say, say_json
@@ -18,7 +19,7 @@ from cnncli.support.text import command
 
 
 def init(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A folder or table of images.")],
+    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="Folders or tables of images.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path("config.yaml"),
     scratch: Annotated[bool, typer.Option("--scratch", help="A stack of layers, not a pretrained backbone.")] = False,
     set_: Set = None,
@@ -32,7 +33,12 @@ def init(
     from cnncli.api.init import init
 
     path = init(
-        data, out, scratch=scratch, overrides=settings(set_, backbone, train_time=time), device=device, force=force
+        one_or_several(data),
+        out,
+        scratch=scratch,
+        overrides=settings(set_, backbone, train_time=time),
+        device=device,
+        force=force,
     )
     if form is Format.json:
         return say_json({"config": path})

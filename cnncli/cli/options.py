@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from cnncli.runtime.errors import UserError
+
 UNREADABLE_INPUTS = 3
 
 
@@ -40,7 +42,8 @@ Time = Annotated[
 Backbone = Annotated[
     str | None, typer.Option(metavar="NAME", help="The pretrained model, such as resnet18 or any of timm's.")
 ]
-MinConfidence = Annotated[float, typer.Option(min=0, max=1, metavar="P", help="Answer 'unsure' below this.")]
+AlwaysAnswer = Annotated[bool | None, typer.Option("--always-answer", help="Give a label even to an unfamiliar image.")]
+MinConfidence = Annotated[float | None, typer.Option(min=0, max=1, metavar="P", help="Answer 'unsure' below this.")]
 Threshold = Annotated[
     list[str] | None,
     typer.Option(
@@ -63,3 +66,12 @@ def settings(given: list[str] | None, backbone: str | None = None, **named: obje
         *(given or []),
         *(f"{key.replace('_', '.', 1)}={value}" for key, value in named.items() if value is not None),
     ]
+
+
+def one_or_several(sources: list[str]) -> str | list[str]:
+    """A config, or data; several arguments can only be data."""
+    if len(sources) > 1 and (configs := [name for name in sources if name.lower().endswith((".yaml", ".yml"))]):
+        raise UserError(
+            f"{configs[0]} is a config, which takes no other argument. For other data: --set data.path=DATA"
+        )
+    return sources if len(sources) > 1 else sources[0]

@@ -10,6 +10,7 @@ from cnncli.cli.options import (
     Format,
     Set,
     Time,
+    one_or_several,
     settings,
 )
 from cnncli.cli.printing import say, say_json
@@ -19,8 +20,9 @@ from cnncli.support.text import command, duration
 
 
 def train(
-    source: Annotated[
-        str | None, typer.Argument(metavar="CONFIG_OR_DATA", help="A YAML config, or a folder or table of images.")
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="CONFIG_OR_DATA...", help="A YAML config, or folders or tables of images."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="RUN", help="The run's folder. By default a new one under runs/.")
@@ -45,6 +47,7 @@ def train(
     form: AsFormat = Format.text,
 ) -> None:
     """Train a classifier from a config, or straight from images."""
+    source = one_or_several(sources) if sources else None
     overrides = settings(set_, backbone, train_time=time)
     if folds:
         if source is None or start_from or processes > 1 or machine.rank() is not None:

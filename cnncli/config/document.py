@@ -23,6 +23,7 @@ class Document:
     name: str
     values: Any = None
     origins: dict[Location, str] = field(default_factory=dict)  # such as "net.yaml:12", for each key
+    in_memory: dict[str, Any] = field(default_factory=dict)  # arrays or a Dataset for each split, in place of paths
     file: Path | None = None
 
     def origin(self, location: Location) -> str:

@@ -1,9 +1,8 @@
 """From a file or a mapping, and any overrides, to a checked Config; and back to YAML."""
 
-import copy
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from pydantic import ValidationError
 
 from cnncli.config.data.reading import anchor_paths
 from cnncli.config.document import MAX_BYTES, Document, parse
+from cnncli.config.in_memory import IN_MEMORY_KEYS, is_in_memory, plain_copy
 from cnncli.config.schema import SECTIONS, Config, Settings
 from cnncli.config.values import absolute
 from cnncli.layers.base import LAYERS, first_error
@@ -22,14 +22,17 @@ from cnncli.layers.options import ConfigError, Location
 from cnncli.runtime.errors import UserError
 from cnncli.support.outputs import protect
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+DataSource = str | os.PathLike[str] | Sequence[Any] | Iterable[Any]  # paths, (images, labels) or a torch Dataset
+ConfigSource = Mapping[str, Any] | Config | DataSource
 Overrides = Iterable[str] | Mapping[str, Any]
 _Kind = TypeVar("_Kind", bound=Settings)
 
 
 def is_config(source: ConfigSource) -> bool:
     """Whether this is a config, rather than the data itself."""
-    return not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() in (".yaml", ".yml", ".json")
+    if isinstance(source, str | os.PathLike):
+        return Path(source).suffix.lower() in (".yaml", ".yml", ".json")
+    return isinstance(source, Mapping | Config)
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
@@ -43,8 +46,9 @@ def read(source: ConfigSource, changes: Mapping[str, Any]) -> Document:
         layers = [layer.written(keep_modules=True) for layer in source.model]
         document = Document("config", to_values(source) | {"model": layers})
     elif isinstance(source, Mapping):
-        document = Document("config", copy.deepcopy(dict(source)))
+        document = Document("config", plain_copy(source))
     else:
+        assert isinstance(source, str | os.PathLike)
         try:
             with open(source, "rb") as file:
                 document = parse(file.read(MAX_BYTES + 1), str(source))
@@ -59,9 +63,11 @@ def read(source: ConfigSource, changes: Mapping[str, Any]) -> Document:
 
 def override(document: Document, changes: Mapping[str, Any], folder: Path | None = None) -> Document:
     """Apply overrides. Paths in them start from the current folder, and those in the document from `folder`."""
+    _set_aside_in_memory(document)
     _anchor_paths(document.values, folder or Path.cwd())
     for key, value in changes.items():
-        _set(document, key, value)
+        _set(document, key, plain_copy(value))
+    _set_aside_in_memory(document)
     _anchor_paths(document.values, Path.cwd())
     return document
 
@@ -186,12 +192,23 @@ def _long_form(value: Any, location: Location) -> Any:
     return {kind.main: value} if kind and kind.main and not isinstance(value, dict) else value
 
 
+def _set_aside_in_memory(document: Document) -> None:
+    data = document.values.get("data")
+    for key, split in IN_MEMORY_KEYS.items() if isinstance(data, dict) else ():
+        if is_in_memory(data.get(key)):
+            document.in_memory[split] = data.pop(key)
+
+
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     data, layers = values.get("data"), values.get("model")
     if isinstance(data, dict):
         anchor_paths(data, folder)
     anchor_modules(layers, folder)
     first = layers[0] if isinstance(layers, list) and layers and isinstance(layers[0], dict) else {}
-    for section, key in ((values.get("train"), "start_from"), (first.get("pretrained"), "weights")):
+    for section, key in (
+        (values.get("train"), "start_from"),
+        (values.get("train"), "teacher"),
+        (first.get("pretrained"), "weights"),
+    ):
         if isinstance(section, dict) and key in section:
             section[key] = absolute(section[key], folder)

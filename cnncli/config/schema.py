@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from cnncli.config.data import Data
 from cnncli.config.values import Duration, Share, Strength, Text, int_or_float
 from cnncli.layers import kinds, stack
-from cnncli.layers.base import AnyLayer, Shape
+from cnncli.layers.base import AnyLayer, Shape, is_torch_module
 from cnncli.layers.options import ConfigError, Options, expecting, pair
 
 SECTIONS = ("data", "augment", "model", "train", "sweep")
@@ -81,9 +81,9 @@ class Train(Options):
     optimizer: Literal["adamw", "adam", "sgd", "rmsprop", "muon"] = "adamw"
     """muon takes the hidden weight matrices and leaves the rest to adamw."""
     lr: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate. By default 0.002; 0.05 for sgd, 0.001 for rmsprop, 0.01 for muon; less for fine-tuning."""
+    """The peak learning rate. By default 0.002 (sgd 0.05, rmsprop 0.001, muon 0.01), and less for fine-tuning."""
     momentum: Share | None = None
-    """0.9 by default: Nesterov's for sgd and muon; for adam and adamw the first beta; for rmsprop its decay."""
+    """0.9 by default: Nesterov's for sgd and muon; first beta of adam and adamw; rmsprop's decay."""
     weight_decay: Annotated[float, Field(ge=0, le=100)] | None = None
     """On weight matrices only. By default 0.01; 0.0005 for sgd; 0 for adam and rmsprop."""
     fixed_norm: bool = False
@@ -198,6 +198,11 @@ class Config(Settings):
         """A copy with some settings replaced, as in `changed(train={"epochs": 3})`."""
         copies = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
         return self.model_copy(update=copies)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _takes_one_module(cls, written: object) -> object:
+        return [written] if is_torch_module(written) else written
 
     @field_validator("model")
     @classmethod

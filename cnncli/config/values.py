@@ -36,7 +36,7 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), expecting("a
 
 def absolute(value: Any, folder: Path) -> Any:
     """A path, or each in a list, starting from `folder`. Anything else is left for the schema to refuse."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [absolute(item, folder) for item in value]
     if not isinstance(value, str | os.PathLike) or value == "":
         return value

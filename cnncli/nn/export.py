@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import torch
 
+from cnncli.nn.familiarity import Familiarity
 from cnncli.nn.inference import ClassifierGraph, Graph, TorchEngine
 from cnncli.nn.network import Network
 from cnncli.nn.pooling import UnevenPoolingAsProducts
@@ -21,9 +22,11 @@ TOLERANCE = 1e-3
 _LOG_TOLERANCE = 0.02  # near certainty, probabilities agree even where logits are far apart
 
 
-def export(network: Network, card: Card, pixels: np.ndarray, metadata: dict[str, str]) -> tuple[bytes, float]:
+def export(
+    network: Network, card: Card, pixels: np.ndarray, metadata: dict[str, str], familiarity: Familiarity | None = None
+) -> tuple[bytes, float]:
     """An ONNX file's content, and its largest difference from torch in any probability on these `pixels`."""
-    in_torch = TorchEngine(ClassifierGraph(network, card), card.preprocessing, torch.device("cpu"))
+    in_torch = TorchEngine(ClassifierGraph(network, card, familiarity), card.preprocessing, torch.device("cpu"))
     if len(pixels) == 1:
         pixels = pixels.repeat(2, axis=0)  # tracing takes one image, so it takes two to prove the batch size free
     try:

@@ -1,16 +1,18 @@
 """Networks as graphs from uint8 pixels to named outputs, and the engine that runs them in torch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cnncli.nn.device import as_images, full_precision, to_device
+from cnncli.nn.familiarity import Familiarity, directions
 from cnncli.nn.losses import loss_for
 from cnncli.nn.network import Network
 from cnncli.runtime.card import Card
-from cnncli.runtime.engine import PROBABILITIES, Outputs, cpu_batch_size
+from cnncli.runtime.engine import EMBEDDINGS, PROBABILITIES, UNFAMILIAR, Outputs, cpu_batch_size
 from cnncli.runtime.parallel import Item, Result
 from cnncli.runtime.pixels import Preprocessing
 
@@ -24,15 +26,20 @@ class Graph(nn.Module):
 
 
 class ClassifierGraph(Graph):
-    def __init__(self, network: Network, card: Card) -> None:
+    def __init__(self, network: Network, card: Card, familiarity: Familiarity | None = None) -> None:
         super().__init__()
-        self.network, self.temperature, self.loss = network, card.temperature, loss_for(card.task)
-        self.output_names = [PROBABILITIES]
+        self.network, self.familiarity = network, familiarity
+        self.temperature, self.loss = card.temperature, loss_for(card.task)
+        self.output_names = [PROBABILITIES, *([UNFAMILIAR] if familiarity else []), EMBEDDINGS]
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
-        embeddings = self.network.embed(as_images(pixels))
-        probabilities = self.loss.probabilities(self.network.output(embeddings), self.temperature)
-        return {PROBABILITIES: probabilities}
+        embeddings = encoded = self.network.encoder(as_images(pixels))
+        for module in self.network.head:
+            embeddings = embeddings if module is self.network.output else module(embeddings)
+        outputs = {PROBABILITIES: self.loss.probabilities(self.network.output(embeddings), self.temperature)}
+        if self.familiarity:
+            outputs[UNFAMILIAR] = self.familiarity(directions(self.network, encoded))
+        return outputs | {EMBEDDINGS: embeddings}
 
 
 class FeatureGraph(Graph):
@@ -42,6 +49,18 @@ class FeatureGraph(Graph):
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         return {FEATURES: self.encoder(as_images(pixels))}
+
+
+@torch.no_grad()
+def calibrated_copy(network: Network, temperature: float) -> nn.Sequential:
+    """The network as plain torch, with the division by the `temperature` worked into its output layer."""
+    copy = deepcopy(network.sequential()).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    if not isinstance(network.output, nn.Linear):  # a user's module gives the logits
+        copy.output = nn.Linear(*network.layers[-1].out_shape * 2, bias=False)
+        nn.init.eye_(copy.output.weight)
+    for weight in copy.output.parameters():
+        weight /= temperature
+    return copy.eval()
 
 
 class TorchEngine:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,11 @@ class Run:
 
     def __str__(self) -> str:
         return str(self.path)
+
+    def _repr_html_(self) -> str:
+        """How a notebook shows it."""
+        lines = self.result["summary"] if self.is_finished else ["Not finished."]
+        return "".join(f"<p>{escape(line)}</p>" for line in (f"Run {self.path}", *lines))
 
     @property
     def config_file(self) -> Path:

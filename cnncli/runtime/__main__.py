@@ -14,15 +14,20 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m predictor", description="Name what images show.")
     parser.add_argument("images", nargs="+", metavar="IMAGE")
     parser.add_argument("--top", type=int, metavar="K", help="give the K likeliest classes")
-    parser.add_argument("--min-confidence", type=float, default=0.0, metavar="P", help="give no label below this")
+    parser.add_argument("--min-confidence", type=float, metavar="P", help="give no label below this")
     parser.add_argument("--threshold", action="append", default=[], metavar="CLASS=P", help="answer CLASS from P up")
+    parser.add_argument("--always-answer", action="store_true", default=None, help="label unfamiliar images too")
     parser.add_argument("--tta", action="store_true", help="average over the flips that training used")
     options, status = parser.parse_intermixed_args(), 0
     try:
         predictor = Predictor(OnnxEngine(Path(__file__).parents[1] / "model.onnx"))
         thresholds = predictor.card.task.parse_thresholds(options.threshold)
         for answer in predictor.stream(
-            options.images, min_confidence=options.min_confidence, thresholds=thresholds, tta=options.tta
+            options.images,
+            min_confidence=options.min_confidence,
+            thresholds=thresholds,
+            always_answer=options.always_answer,
+            tta=options.tta,
         ):
             print(json.dumps(answer.to_json(options.top)), flush=True)
             status = 3 if answer.error else status

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,15 @@ from .upgrade import CARD_KEY, FORMAT, upgrade
 
 
 @dataclass(frozen=True)
+class StoredRules:
+    """The rules that a model answers by when its caller gives none; see `Predictor.predict`."""
+
+    min_confidence: float = 0.0
+    thresholds: dict[str, float] = field(default_factory=dict)
+    always_answer: bool = False
+
+
+@dataclass(frozen=True)
 class Card:
     classes: list[str]
     multi_label: bool
@@ -20,6 +29,7 @@ class Card:
     preprocessing: Preprocessing
     flip: str = "none"  # the flips that training used
     temperature: float = 1.0  # logits are divided by it, which calibrates the probabilities
+    rules: StoredRules = field(default_factory=StoredRules)
 
     @cached_property
     def task(self) -> Task:
@@ -38,7 +48,7 @@ class Card:
                 raise UserError(
                     f"{file} has the newer format {version}, and this cnn reads up to {FORMAT}. Upgrade cnn."
                 )
-            pixels = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.pop("preprocessing").items()}
-            return cls(preprocessing=Preprocessing(**pixels), **fields)  # type: ignore[arg-type]
+            parts = {"preprocessing": Preprocessing(**fields["preprocessing"]), "rules": StoredRules(**fields["rules"])}
+            return cls(**fields | parts)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{file} is damaged: its description cannot be read ({error}).") from error

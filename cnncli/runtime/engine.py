@@ -14,7 +14,7 @@ from .parallel import CORES, THREADS, Item, Result, map_ahead
 from .seal import ONNX_KEY, ONNX_KIND, is_sealed
 
 INPUT = "images"
-PROBABILITIES, EMBEDDINGS = "probabilities", "embeddings"
+PROBABILITIES, UNFAMILIAR, EMBEDDINGS = "probabilities", "unfamiliar", "embeddings"
 
 Outputs = dict[str, np.ndarray]  # by name, each with a row for each image
 

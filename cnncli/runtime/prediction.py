@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Prediction:
     """The answer for one image.
 
     A single-label model fills `label` (None when unsure) and `confidence`; a multi-label one fills `labels`.
+    An `unfamiliar` image, which is unlike any that the model was trained on, gets probabilities but no label.
     An unreadable image has only `path` and `error`.
     """
 
@@ -18,6 +21,8 @@ class Prediction:
     labels: list[str] | None = None
     probabilities: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    unfamiliar: bool = False
+    embedding: np.ndarray | None = field(default=None, compare=False, repr=False)  # only if it was asked for
 
     def top(self, count: int | None) -> dict[str, float]:
         """The `count` likeliest classes (with None, all), likeliest first."""
@@ -30,4 +35,9 @@ class Prediction:
         answer: dict[str, Any] = {"label": self.label, "confidence": self.confidence}
         if self.labels is not None:
             answer = {"labels": self.labels}
-        return {"path": self.path, **answer, "probabilities": self.top(top) if top else self.probabilities}
+        return {
+            "path": self.path,
+            **answer,
+            "unfamiliar": self.unfamiliar,
+            "probabilities": self.top(top) if top else self.probabilities,
+        }

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -23,6 +23,7 @@ class Rules:
 
     min_confidence: float
     thresholds: np.ndarray  # for each class; NaN where it has none
+    always_answer: bool = False  # give a label even to an unfamiliar image
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ class Task(ABC):
     @abstractmethod
     def answer(self, path: str | None, probabilities: np.ndarray, rules: Rules) -> Prediction:
         """The decision for one image, in words."""
+
+    def withhold(self, path: str | None, probabilities: np.ndarray) -> Prediction:
+        """The answer for an unfamiliar image: that of rules which no class can meet."""
+        unreachable = Rules(0.0, np.full(len(self.classes), np.inf))
+        return replace(self.answer(path, probabilities, unreachable), unfamiliar=True)
 
     def parse_thresholds(self, options: Sequence[str]) -> dict[str, float]:
         """From a command line's `CLASS=P` options, and for a task that takes one for all classes, a bare `P`."""

@@ -40,7 +40,7 @@ def reporting(level: int = logging.INFO) -> Iterator[None]:
 
 
 class Progress:
-    """A bar of images done on a terminal, and elsewhere a plain line now and then."""
+    """A bar of images done on a terminal or in a notebook, and elsewhere a plain line now and then."""
 
     def __init__(
         self, label: str, total: int | None, done: int = 0, delay: float = 0.5, is_wanted: bool = True
@@ -49,7 +49,7 @@ class Progress:
         self.first, self.started = done, time.monotonic()
         self.last_line = self.started if is_wanted else float("inf")
         self.bar = None
-        if is_wanted and log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
+        if is_wanted and log.isEnabledFor(logging.INFO) and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             from tqdm import tqdm
 
             self.bar = tqdm(

@@ -55,6 +55,8 @@ def launch(job: Job, finish: Callable[["Trained"], None] | None = None, on_epoch
         held.enter_context(reporting(logging.ERROR if machine.rank() else logging.INFO))
         # A process that is alone finds every mistake that it can before it spends seconds on importing torch.
         early = _checked(job.setup(_existing(job.resume))) if machine.rank() is None else None
+        if early and job.processes > 1 and any(m.from_python for m in stack.user_modules(early.config.model)):
+            raise UserError("Several processes need a module by its import path, as `module: file:Class`.")
         from cnncli.training.finish import finish_run
         from cnncli.training.processes import job_name, join
         from cnncli.training.session import train_run

@@ -1,7 +1,7 @@
 """From what a command was given (a config, data, or an earlier run) to the config and the images that it stands for."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import yaml
 
 from cnncli.config import loading
+from cnncli.config.data import Data
 from cnncli.config.document import Document
-from cnncli.config.loading import ConfigSource
+from cnncli.config.loading import ConfigSource, DataSource
 from cnncli.config.schema import Config, Settings
+from cnncli.layers import stack
 from cnncli.runs.folder import Run
 from cnncli.runtime.errors import UserError, listed
 from cnncli.support.progress import log
@@ -28,8 +30,11 @@ _MAY_CHANGE = (
     *(f"train.{key}" for key in ("epochs", "time", "patience", "accumulate", "precision", "lr", "weight_decay")),
     *(f"train.{key}" for key in ("clip", "schedule", "warmup", "label_smoothing", "compile")),
 )
-# Data may move. It is compared by its content, with the run's split.csv.
-_PLACES = tuple(f"data.{key}" for key in ("path", "val", "test", "images", "exclude"))
+# Data may move, or need another key to be read as before. It is compared by its content, with the run's split.csv.
+_PLACES = (
+    *(f"data.{key}" for key in ("path", "val", "test", "images", "exclude", "unlabelled")),
+    *(f"data.{key}" for key in ("labels", "tables", "subset", "split_column", "split_values")),
+)
 
 Changes = Mapping[str, Any]  # parsed overrides
 Kind = TypeVar("Kind", bound=Settings, covariant=True)
@@ -44,16 +49,22 @@ class Setup(Generic[Kind]):
     @property
     def manifest(self) -> "Manifest":
         if self._manifest is None:
-            from cnncli.data.sources import scan
-
-            with self.locating():
-                self._manifest = scan(self.config.data)
+            self._manifest = self.scan()
         return self._manifest
+
+    def scan(self, known: Sequence[str] = (), options: Data | None = None) -> "Manifest":
+        """Read the data anew, for a model with these `known` classes, and by these `options` or else its own."""
+        from cnncli.data.in_memory import read_in_memory
+        from cnncli.data.sources import scan
+
+        with self.locating():
+            in_memory, data = self.document.in_memory, options or self.config.data
+            return read_in_memory(in_memory, data, known) if in_memory else scan(data, known)
 
     @property
     def name(self) -> str:
         """For a run's folder: that of the config's file, or else of the data."""
-        path = Path(self.document.file or self.config.data.path or "")
+        path = Path(self.document.file or next(iter(self.config.data.paths), ""))
         return (path.stem if path.is_file() else path.name) or "run"
 
     def locating(self) -> AbstractContextManager[None]:
@@ -67,28 +78,28 @@ class Setup(Generic[Kind]):
 
 def resolve(source: ConfigSource, changes: Changes, device: str = "auto") -> Setup[Config]:
     """A config's settings, a run's, or those chosen for a folder or table of images."""
-    if isinstance(source, str | os.PathLike) and not loading.is_config(source):
-        run = Run(Path(source))
-        if not run.exists:
-            return chosen_for(source, changes, device)[0]
-        return _checked(replace(loading.read(run.config_file, changes), file=None))
-    return _checked(loading.read(source, changes))
+    if loading.is_config(source):
+        return _checked(loading.read(source, changes))
+    if isinstance(source, str | os.PathLike) and (run := Run(Path(source))).exists:
+        return _of_run(run, loading.read(run.config_file, changes))
+    return chosen_for(data_only(source, changes), changes, device)[0]
 
 
-def data_only(data: str | os.PathLike[str], changes: Changes) -> Setup[Settings]:
-    """The settings for some data, with no model."""
-    document = loading.override(Document("", {"data": {"path": os.fspath(data)}}), changes)
+def data_only(data: DataSource, changes: Changes) -> Setup[Settings]:
+    """The settings for some data, with no model, and so without the `changes` to one."""
+    document = loading.override(
+        Document("", {"data": {"path": data}}), {k: v for k, v in changes.items() if not _is_of_model(k)}
+    )
     return Setup(document, loading.validate_as(Settings, document))
 
 
 def chosen_for(
-    data: str | os.PathLike[str], changes: Changes, device: str, scratch: bool = False
+    given: Setup[Settings], changes: Changes, device: str, scratch: bool = False
 ) -> tuple[Setup[Config], str]:
-    """The automatic choice for the data, in which each of the `changes` replaces one value; and that in words."""
-    of_model = {key: value for key, value in changes.items() if key.partition(".")[0] == "model"}
-    given = data_only(data, {key: value for key, value in changes.items() if key not in of_model})
+    """The automatic choice for `given` data, in which each of the `changes` replaces one value; and that in words."""
     from cnncli.training.auto import choose, survey
 
+    of_model = {key: value for key, value in changes.items() if _is_of_model(key)}
     backbone = loading.backbone_named(of_model)
     scratch = scratch or ("model" in of_model and not backbone)
     with given.locating():
@@ -106,13 +117,14 @@ def grown_from(earlier: Run, source: ConfigSource | None, changes: Changes) -> S
     if source is not None and loading.is_config(source):
         return _checked(loading.read(source, changes))
     document = loading.read(earlier.config_file, {"train.precision": "auto"})  # this may be another machine
-    if isinstance(source, str | os.PathLike):
-        data, new = document.values["data"], os.path.abspath(source)
-        for key in ("val", "test", "images"):  # what lay inside the old data lies inside the new
-            if isinstance(data.get(key), str) and Path(data[key]).is_relative_to(data["path"]):
-                data[key] = os.path.join(new, os.path.relpath(data[key], data["path"]))
-        changes = {"data.path": os.fspath(source), **changes}
-    return _checked(loading.override(replace(document, file=None), changes))
+    data = document.values["data"]
+    for key in (
+        ("val", "test", "images") if isinstance(source, str | os.PathLike) and isinstance(data.get("path"), str) else ()
+    ):
+        if isinstance(data.get(key), str) and Path(data[key]).is_relative_to(data["path"]):  # it moves with the data
+            data[key] = os.path.join(os.path.abspath(source), os.path.relpath(data[key], data["path"]))  # type: ignore[arg-type]
+    changes = changes if source is None else {"data.path": source, **changes}
+    return _of_run(earlier, loading.override(document, changes))
 
 
 def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Config]:
@@ -123,9 +135,10 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
             f"{run} has lost its checkpoint, and starting again would replace its model. "
             f"Go on from that model with `{command('cnn', 'train', '--from', run)}`."
         )
-    if isinstance(source, str | os.PathLike) and not loading.is_config(source):
-        changes, source = {"data.path": os.fspath(source), **changes}, None
-    stored, wanted = loading.load_config(run.config_file), _checked(loading.read(source or run.config_file, changes))
+    if source is not None and not loading.is_config(source):
+        changes, source = {"data.path": source, **changes}, None
+    stored = loading.load_config(run.config_file)
+    wanted = _checked(loading.read(source, changes)) if source else _of_run(run, loading.read(run.config_file, changes))
     left_open = {
         section: {
             key: getattr(getattr(stored, section), key)
@@ -150,9 +163,28 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> str:
     stored = (yaml.load(loading.to_yaml(side), yaml.BaseLoader) for side in (old, new))
     before, after = map(loading.flattened, stored)
     keys = [
-        key for key in before | after if before.get(key) != after.get(key) and not key.startswith(_PLACES + ignored)
+        key
+        for key in before | after
+        if before.get(key) != after.get(key)
+        and not key.startswith(_PLACES + ignored)
+        and not key.endswith(".module.folder")
     ]
     return listed((f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys), 3)
+
+
+def _is_of_model(key: str) -> bool:
+    return key.partition(".")[0] == "model"
+
+
+def _of_run(run: Run, document: Document) -> Setup[Config]:
+    """Settings that come from a run's folder, which must not make us run code: it may be someone else's."""
+    setup = _checked(replace(document, file=None))
+    if modules := stack.user_modules(setup.config.model):
+        raise UserError(
+            f"{run} uses the module {modules[0].name}, which is never imported on a run's word. "
+            "Name the config again, or in Python give the module again."
+        )
+    return setup
 
 
 def _checked(document: Document) -> Setup[Config]:

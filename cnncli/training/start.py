@@ -18,6 +18,7 @@ from cnncli.layers.summary import activation_values
 from cnncli.nn.device import as_images, free_memory
 from cnncli.nn.losses import loss_for
 from cnncli.nn.network import Network
+from cnncli.nn.store import load_weights
 from cnncli.runs.model import Model
 from cnncli.runtime.errors import UserError
 from cnncli.support.text import byte_size
@@ -84,14 +85,17 @@ def _fit_to_images(network: Network, images: Tensor) -> None:
 @torch.no_grad()
 def _inherit(network: Network, parent: Model, classes: list[str]) -> None:
     """Every weight of the parent. In the output layer, classes match by name, and new ones start at zero."""
+    weights, _ = load_weights(parent.file)
     try:
-        network.embedder.load_state_dict(parent.network.embedder.state_dict())
+        network.embedder.load_state_dict(
+            {key: value for key, value in weights.items() if not key.startswith("output.")}
+        )
     except RuntimeError:
         raise UserError(
             f"The layers or the image size differ from those of {parent.folder}, so its weights do not fit."
         ) from None
     for name, new in network.output.named_parameters():
-        old = parent.network.output.get_parameter(name)
+        old = weights[f"output.{name}"]
         by_class = loss_for(parent.card.task).class_logits(old.view(len(old), -1).T).T
         known = dict(zip(parent.classes, by_class, strict=True))
         rows = torch.stack([known.get(label, torch.zeros_like(by_class[0])) for label in classes])

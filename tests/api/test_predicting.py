@@ -117,7 +117,7 @@ def test_streaming_reads_ahead_at_most_320_images_or_64_mb(run, monkeypatch, thr
     predictor, taken = cnncli.load(run), count()
     predictor.card = replace(predictor.card, preprocessing=Preprocessing(side, side))
     plain = predictor.outputs
-    predictor.outputs = lambda pixels, tta: plain(pixels[:, :12, :12], tta)
+    predictor.outputs = lambda pixels, *options: plain(pixels[:, :12, :12], *options)
     next(predictor.stream(np.zeros((4, 4), np.uint8) for _ in taken))
     assert next(taken) <= most
 
