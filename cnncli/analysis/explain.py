@@ -16,10 +16,10 @@ from cnncli.nn.attribution import (
     evidence,
     grad_cam,
     interpolation,
+    keeping_stages,
     log_odds,
     textbook_order,
 )
-from cnncli.nn.backbones import Backbone
 from cnncli.nn.device import as_images
 from cnncli.nn.network import Network
 from cnncli.reports.contact_sheets import Strip, bars, coloured, contact_sheet
@@ -41,15 +41,13 @@ class Covering:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`grid`, `heat`, `peak` and `covering` are None for a network without maps."""
-
     prediction: Prediction
     label: str  # the class that is explained
-    grid: Heat | None  # plain Grad-CAM on the last maps, as textbooks have it
-    heat: np.ndarray | None  # the evidence from 0 to 1, over the upright original scaled to 500 pixels
+    grid: Heat | None  # plain Grad-CAM on the last maps, as textbooks have it; None for a network without maps
+    heat: np.ndarray  # the evidence from 0 to 1, over the upright original scaled to 500 pixels
     picture: Image.Image
-    peak: tuple[int, int] | None = None  # x and y of the hottest place, in the upright original's pixels
-    covering: Covering | None = None
+    peak: tuple[int, int]  # x and y of the hottest place, in the upright original's pixels
+    covering: Covering
 
 
 @overload
@@ -80,28 +78,23 @@ def _explain(source: Source, model: Model, label: str | None) -> Explanation:
     height, width = (max(1, round(side * _SHOWN_SIDE / max(size))) for side in size[::-1])
     original = load(source, replace(card.preprocessing, height=height, width=width, resize="squash")).pixels
     image = as_images(pixels[None]).to(network.device)
-    strips = [
-        Strip("What the network gets", [pixels]),
-        *_way_through(network, image),
-        Strip("Probabilities", [bars(prediction.top(5))], side=500),
-    ]
 
     on_input = evidence(network, image, log_odds(index, exclusive=not card.multi_label))
-    if on_input is None:
-        top = Strip("The image (this network has no maps in which to look for evidence)", [original], side=_SHOWN_SIDE)
-        return Explanation(prediction, label, None, None, contact_sheet([top, *strips], columns=_SHOWN_MAPS))
     copies = (255 * covered(image, on_input)).round().byte().permute(0, 2, 3, 1).cpu().numpy()
     marked, *elsewhere = model.outputs(copies)[PROBABILITIES][:, index].tolist()
     covering = Covering(marked, float(np.mean(elsewhere)))
     heat = _on_original(on_input, card.preprocessing, size, (height, width))
     row, column = np.unravel_index(heat.argmax(), heat.shape)
     peak = int((column + 0.5) * size[0] / width), int((row + 0.5) * size[1] / height)
-    top = _heat_strip(original, heat, label, prediction.probabilities[label], covering)
     # Grad-CAM is of the class's own logit, which one logistic unit gives only as log-odds.
     grid = grad_cam(network, image, log_odds(index, exclusive=network.layers[-1].out_shape[0] < len(card.classes)))
-    return Explanation(
-        prediction, label, grid, heat, contact_sheet([top, *strips], columns=_SHOWN_MAPS), peak, covering
-    )
+    strips = [
+        _heat_strip(original, heat, label, prediction.probabilities[label], covering),
+        Strip("What the network gets", [pixels]),
+        *_way_through(network, image),
+        Strip("Probabilities", [bars(prediction.top(5))], side=500),
+    ]
+    return Explanation(prediction, label, grid, heat, contact_sheet(strips, columns=_SHOWN_MAPS), peak, covering)
 
 
 def _heat_strip(original: np.ndarray, heat: np.ndarray, label: str, probability: float, covering: Covering) -> Strip:
@@ -131,8 +124,8 @@ def _on_original(
 @torch.no_grad()
 def _way_through(network: Network, image: Tensor) -> list[Strip]:
     values = network.normalize(image)
-    stages = _backbone_stages(network.backbone, values) if network.has_backbone else []
-    for _, name, module in textbook_order(network) if not stages else ():
+    stages = _backbone_stages(network, values) if network.has_backbone else []
+    for _, name, module in () if network.has_backbone else textbook_order(network):
         values = module(values)
         if values.ndim == 4 and not name.endswith(("_pad", "_norm")):
             stages.append((name.replace("_activation", ", after its activation"), values))
@@ -153,7 +146,7 @@ def _way_through(network: Network, image: Tensor) -> list[Strip]:
     return strips
 
 
-def _backbone_stages(backbone: Backbone, images: Tensor) -> list[tuple[str, Tensor]]:
+def _backbone_stages(network: Network, images: Tensor) -> list[tuple[str, Tensor]]:
     """The first convolution, activation and pooling that the backbone runs, and its last maps."""
     found: dict[str, Tensor] = {}
     kinds = {
@@ -168,6 +161,8 @@ def _backbone_stages(backbone: Backbone, images: Tensor) -> list[tuple[str, Tens
             if is_map and name not in found and isinstance(module, kind):  # type: ignore[arg-type]
                 found[name] = output.clone()  # type: ignore[attr-defined]  # a later module may change it in place
 
-    with nn.modules.module.register_module_forward_hook(note):
-        last = backbone.as_maps(backbone.features(images))
-    return [*found.items(), ("the backbone's last layer", last)]
+    outputs: dict[str, Tensor] = {}
+    with nn.modules.module.register_module_forward_hook(note), keeping_stages(network, outputs):
+        network.backbone(images)
+    last = [("the backbone's last maps", network.backbone.as_maps(maps)) for maps in [*outputs.values()][-1:]]
+    return [*found.items(), *last]

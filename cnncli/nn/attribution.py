@@ -4,8 +4,10 @@ docs/explaining.md has the method and its measurements.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +16,6 @@ from torch.nn import functional
 
 from cnncli.layers import kinds
 from cnncli.layers.base import LayerPlan, window_of
-from cnncli.nn.backbones import Backbone
 from cnncli.nn.network import Network
 
 COVERED_SHARE = 0.1
@@ -24,7 +25,7 @@ Score = Callable[[Tensor], Tensor]  # from logits to one number for each image
 # The views that `evidence` averages: how sharp each is (1 is the image itself), and its shift down and across as a
 # share of the side. The shifts place a feature more finely than one cell of a layer's grid can.
 _VIEWS = (0.25, -0.022, -0.009), (0.5, 0.009, -0.022), (0.75, 0.022, 0.009), (1.0, -0.009, 0.022)
-_BLURRED_SIDE = 10
+_BLUR_CELLS, _PIXEL_CELLS = 10, 20  # across the image: a blur keeps only what so coarse a grid can hold
 _RANDOM_COVERS = 3
 
 
@@ -60,34 +61,32 @@ def log_odds(index: int, exclusive: bool) -> Score:
     return score
 
 
-def evidence(network: Network, image: Tensor, score: Score) -> np.ndarray | None:
+def evidence(network: Network, image: Tensor, score: Score) -> np.ndarray:
     """How much each pixel of `image` (1, channels, height, width) raises the `score`, from 0 to 1.
 
     At each place of a layer, the gradient times the features' difference from that layer's mean says what the score
     would lose if the place were ordinary. This is summed over the later half of the layers, as a head may read any of
-    them. None if the `network` has no maps.
+    them. In a `network` without maps, the image itself is the one layer.
     """
     height, width = image.shape[2:]
     shifts = [(round(down * height), round(across * width)) for _, down, across in _VIEWS]
     # As in integrated gradients: where a sharp feature has saturated the network, a fainter one still has a gradient.
     views = [_shifted(_blurred(image).lerp(image, view[0]), *shift) for view, shift in zip(_VIEWS, shifts, strict=True)]
-    if not (layers := _trace(network, torch.cat(views), score)):
-        return None
+    pixels, *layers = _trace(network, torch.cat(views), score)
     total = np.zeros((height, width))
-    for layer in layers[len(layers) // 2 :]:
-        gains = (layer.gradient * (layer.maps - layer.maps.mean((2, 3), keepdim=True))).sum(1).cpu().numpy()
-        for gain, (down, across) in zip(gains, shifts, strict=True):
-            rows, columns = (
-                interpolation(layer.rows - down, _centres(height)),
-                interpolation(layer.columns - across, _centres(width)),
-            )
+    for layer in layers[len(layers) // 2 :] or [pixels]:
+        gains = (layer.gradient * (layer.maps - layer.maps.mean((2, 3), keepdim=True))).sum(1, keepdim=True)
+        gains = _blurred(gains, _PIXEL_CELLS) if layer is pixels else gains  # single pixels' gradients are noise
+        for gain, (down, across) in zip(gains[:, 0].cpu().numpy(), shifts, strict=True):
+            rows = interpolation(layer.rows - down, pixels.rows)
+            columns = interpolation(layer.columns - across, pixels.columns)
             total += gain.size * rows @ gain @ columns.T  # the same gain counts for more in a smaller cell
     return _from_0_to_1(total)
 
 
 def grad_cam(network: Network, image: Tensor, score: Score) -> Heat | None:
     """Grad-CAM of the `score` for an `image`, on the last of the `network`'s maps. None if it has none."""
-    if not (layers := _trace(network, image, score)):
+    if not (layers := _trace(network, image, score)[1:]):
         return None
     last = layers[-1]
     values = (last.maps * last.gradient.mean((2, 3), keepdim=True)).sum(1)[0].cpu().numpy()
@@ -105,8 +104,8 @@ def covered(image: Tensor, heat: np.ndarray) -> Tensor:
     return cover.lerp(image, kept)
 
 
-def _blurred(images: Tensor) -> Tensor:
-    small = functional.interpolate(images, _BLURRED_SIDE, mode="bilinear", antialias=True)
+def _blurred(images: Tensor, cells: int = _BLUR_CELLS) -> Tensor:
+    small = functional.interpolate(images, cells, mode="bilinear", antialias=True)
     return functional.interpolate(small, images.shape[2:], mode="bilinear")
 
 
@@ -123,45 +122,48 @@ def textbook_order(network: Network) -> Iterator[tuple[LayerPlan, str, nn.Module
                 yield plan, name, module
 
 
+@contextmanager
+def keeping_stages(network: Network, outputs: dict[str, Tensor]) -> Iterator[None]:
+    """Put into `outputs` what the stages of the `network`'s backbone give, where `as_maps` can lay that on a grid.
+
+    The stages are the modules that timm names as feature maps: a transformer's blocks, or a CNN's last at each size.
+    """
+    net: Any = network.backbone.net if network.has_backbone else nn.Identity()
+    grid, modules = getattr(getattr(net, "patch_embed", None), "grid_size", None), dict(net.named_modules())
+    tokens = grid and getattr(net, "num_prefix_tokens", 0) + grid[0] * grid[1]
+
+    def keep(name: str, _module: nn.Module, _inputs: object, output: object) -> None:
+        if isinstance(output, Tensor) and (output.ndim == 4 or output.shape[1] == tokens):
+            outputs[f"backbone.{name}"] = output
+
+    with ExitStack() as hooks:
+        for name in (stage["module"] for stage in getattr(net, "feature_info", ())):
+            if name in modules:  # blocks that the head does not read have been dropped
+                hooks.enter_context(modules[name].register_forward_hook(partial(keep, name)))
+        yield
+
+
 def _trace(network: Network, images: Tensor, score: Score) -> list[_Traced]:
-    """The backbone's stages and the stack's layers whose maps bear on the score, from the input on."""
+    """The normalised images, and then each backbone stage and layer whose maps bear on the score."""
     outputs: dict[str, Tensor] = {}
-    stages = _stages(network.backbone) if network.has_backbone else {}
-    with ExitStack() as hooks, torch.enable_grad():
-        for name, stage in stages.items():
-            hooks.enter_context(stage.register_forward_hook(lambda _, __, out, name=name: outputs.update({name: out})))
-        values = network.normalize(images.clone().requires_grad_())
+    with keeping_stages(network, outputs), torch.enable_grad():
+        values = pixels = network.normalize(images).requires_grad_()
         for plan, _, module in textbook_order(network):
             values = module(values)
             if isinstance(plan.layer, kinds.Convolution | kinds.Activation) or plan.paths:
                 outputs[plan.name] = values
-        outputs = {name: output for name, output in outputs.items() if isinstance(output, Tensor)}
-        gradients = (
-            torch.autograd.grad(score(values).sum(), [*outputs.values()], materialize_grads=True) if outputs else ()
-        )
-    traced = []
-    for (name, maps), gradient in zip(outputs.items(), gradients, strict=True):
-        if name in stages:
-            maps, gradient = (_as_maps(network.backbone, part) for part in (maps, gradient))
+        gradients = torch.autograd.grad(score(values).sum(), [pixels, *outputs.values()], materialize_grads=True)
+    # The deviation of equal values, as in a blank image, has no gradient.
+    of_pixels, *of_layers = (gradient.nan_to_num() for gradient in gradients)
+    traced = [_Traced("input", pixels.detach(), of_pixels, *map(_centres, images.shape[2:]))]
+    for (name, maps), gradient in zip(outputs.items(), of_layers, strict=True):
+        if name.startswith("backbone."):
+            maps, gradient = network.backbone.as_maps(maps), network.backbone.as_maps(gradient)
         # A class token's head reads nothing from the last block's patches, so those have no gradient.
         if maps.ndim == 4 and maps.shape[2] * maps.shape[3] > 1 and gradient.any():
             centres = (_cell_centres(network, name, axis, maps.shape[2 + axis]) for axis in (0, 1))
             traced.append(_Traced(name, maps.detach(), gradient, *centres))
     return traced
-
-
-def _stages(backbone: Backbone) -> dict[str, nn.Module]:
-    """The modules that timm names as feature maps: a transformer's blocks, or a CNN's last at each size."""
-    modules = dict(backbone.net.named_modules())
-    names = [stage["module"] for stage in getattr(backbone.net, "feature_info", ())]
-    return {f"backbone.{name}": modules[name] for name in names if name in modules}
-
-
-def _as_maps(backbone: Backbone, output: Tensor) -> Tensor:
-    """A stage's output as maps, or as it is if its tokens lie on no grid that we know."""
-    grid = getattr(getattr(backbone.net, "patch_embed", None), "grid_size", None) or ()
-    is_on_grid = output.shape[1] - getattr(backbone.net, "num_prefix_tokens", 0) == np.prod(grid)
-    return backbone.as_maps(output) if output.ndim == 4 or is_on_grid else output
 
 
 def _cell_centres(network: Network, layer: str, axis: int, cells: int) -> np.ndarray:
@@ -179,12 +181,10 @@ def _centres(cells: int) -> np.ndarray:
 
 def _shifted(images: Tensor, down: int, across: int) -> Tensor:
     """Moved by so many pixels, with the edge repeated into the gap."""
-    height, width = images.shape[2:]
-    rows, columns = (
-        (torch.arange(height) - down).clamp(0, height - 1),
-        (torch.arange(width) - across).clamp(0, width - 1),
-    )
-    return images[:, :, rows][..., columns]
+    for axis, shift in ((2, down), (3, across)):
+        sources = torch.arange(images.shape[axis], device=images.device) - shift
+        images = images.index_select(axis, sources.clamp(0, images.shape[axis] - 1))
+    return images
 
 
 def _from_0_to_1(values: np.ndarray) -> np.ndarray:

@@ -37,6 +37,15 @@ def test_the_peak_is_on_the_spot_and_covering_it_matters_most(kind, quick, reque
         assert found.covering.marked < min(found.covering.random, found.prediction.confidence)
 
 
+def test_a_network_without_maps_is_explained_by_its_pixels(quick):
+    for seed in range(48):
+        save(spotted(seed, (75, 20) if seed % 2 else None), f"d/{'spot' if seed % 2 else 'plain'}/{seed}.png")
+    run = cnncli.train(config("d", ["flatten", {"dense": 8}], data={"size": [32, 48]}, lr=0.001))
+    found = cnncli.explain(spotted(99, (75, 20)), model=run)
+    assert (found.label, found.grid) == ("spot", None)
+    assert np.abs(np.subtract(found.peak, (75, 20))).max() <= 4
+
+
 def test_many_images_get_a_picture_each_and_an_unreadable_one_stops_nothing(run):
     save(picture(0, 200), "in/a/1.png"), save(picture(1, 200), "in/b/1.png"), Path("in/a/0.png").write_text("no image")
     output = cnn("explain", "in", "--model", run.path, "--out", "why", "--format", "json", status=3).stdout
