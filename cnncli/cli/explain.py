@@ -31,10 +31,9 @@ def explain(
 
     opened, paths = find_model(model), [*map(Path, find_images(images))]
     is_one_file = paths == [*map(Path, images)] and len(paths) == 1
-    if out and len(paths) > 1 and out.suffix.lower() in (".png", ".jpg", ".jpeg"):
-        raise UserError(f"There are {len(paths):,} images, so --out must be a folder, and not {out}.")
-    names_a_file = out and len(paths) == 1 and out.suffix and not out.is_dir()
-    pictures = [out] if out and names_a_file else _picture_files(paths, out or opened.folder)
+    if out and not is_one_file and out.suffix.lower() in (".png", ".jpg", ".jpeg"):
+        raise UserError(f"Unless one image file is named, --out must be a folder, and not {out}.")
+    pictures = [out] if out and is_one_file else _picture_files(paths, out or opened.folder)
     protect(paths)
     outputs = [picture_output(picture, "explanation", force) for picture in pictures]
     from cnncli.analysis.explain import explain
