@@ -22,7 +22,7 @@ from cnncli.nn.attribution import (
 )
 from cnncli.nn.device import as_images
 from cnncli.nn.network import Network
-from cnncli.reports.contact_sheets import Strip, bars, coloured, contact_sheet
+from cnncli.reports.contact_sheets import Strip, bars, coloured, contact_sheet, encoded
 from cnncli.runs.model import Model, ModelSource, find_model
 from cnncli.runtime.engine import PROBABILITIES
 from cnncli.runtime.pixels import Preprocessing, Source, each_image, load
@@ -48,6 +48,12 @@ class Explanation:
     picture: Image.Image
     peak: tuple[int, int]  # x and y of the hottest place, in the upright original's pixels
     covering: Covering
+
+    def __repr__(self) -> str:
+        return f"Explanation({self.label!r}, {self.prediction.probabilities[self.label]:.1%}, peak={self.peak})"
+
+    def _repr_png_(self) -> bytes:
+        return encoded(self.picture)
 
 
 @overload

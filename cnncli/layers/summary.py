@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from html import escape
 from math import prod
 
 from cnncli.layers import kinds
-from cnncli.layers.base import LayerPlan, Shape, Window
+from cnncli.layers.base import LayerPlan, Shape, Window, shape_text
 from cnncli.layers.stack import walk
+from cnncli.support.text import table
 
 Field = tuple[Window, Window] | None  # a receptive field, down and across; None if a value may see the whole image
 
@@ -26,11 +28,48 @@ class LayerRow:
     paths: list[list["LayerRow"]]  # a container's layers; an empty path is its input
 
 
-def summarize(plans: Sequence[LayerPlan], seen: Field = _ONE_PIXEL) -> list[LayerRow]:
+class Summary(list[LayerRow]):
+    """A network's rows. It prints as a table, and shows as one in a notebook."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(row.parameters for row in self)
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(row.multiply_adds for row in self)
+
+    def __repr__(self) -> str:
+        return table(self._cells())
+
+    def _repr_html_(self) -> str:
+        header, *lines = self._cells()
+        rows = ["".join(f"<th>{cell}</th>" for cell in header)]
+        for name, *figures in lines:
+            cells = "".join(f"<td>{figure}</td>" for figure in figures)
+            rows.append(f'<td style="text-align: left; white-space: pre">{escape(name)}</td>{cells}')
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+    def _cells(self) -> list[list[str]]:
+        total = ["total", "", f"{self.parameters:,}", "", f"{self.multiply_adds:,}"]
+        return [["layer", "output", "parameters", "receptive field", "multiply-adds"], *_lines(self), total]
+
+
+def _lines(rows: Sequence[LayerRow], indent: str = "") -> Iterator[list[str]]:
+    """A container's line gives its sum. Its paths follow it, each begun by a dash as in a config."""
+    for number, row in enumerate(rows):
+        name = (f"{indent[:-2]}- " if indent and not number else indent) + row.name
+        seen = shape_text(row.receptive_field) if row.receptive_field else "all"
+        yield [name, shape_text(row.shape), f"{row.parameters:,}", seen, f"{row.multiply_adds:,}"]
+        for path in row.paths:
+            yield from _lines(path, indent + "  ") if path else [[f"{indent}- (input)", "", "", "", ""]]
+
+
+def summarize(plans: Sequence[LayerPlan], seen: Field = _ONE_PIXEL) -> Summary:
     """One row for each of `plans`, whose input has the receptive field `seen`."""
-    rows = []
+    rows = Summary()
     for plan, after in zip(plans, fields(plans, seen), strict=True):
-        paths = [summarize(path, seen) for path in plan.paths.values()]
+        paths = [[*summarize(path, seen)] for path in plan.paths.values()]
         extents = after and (after[0].extent, after[1].extent)
         figures = plan.out_shape, plan.parameters, plan.multiply_adds, extents
         rows.append(LayerRow(plan.name, *figures, plan.layer.key, plan.layer.describe(), plan.in_shape, paths))

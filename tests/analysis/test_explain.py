@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def test_a_network_without_maps_is_explained_by_its_pixels(quick):
     run = cnncli.train(config("d", ["flatten", {"dense": 8}], data={"size": [32, 48]}, lr=0.001))
     found = cnncli.explain(spotted(99, (75, 20)), model=run)
     assert (found.label, found.grid) == ("spot", None)
+    assert len(repr(found)) < 80 and Image.open(io.BytesIO(found._repr_png_())).size == found.picture.size
     assert np.abs(np.subtract(found.peak, (75, 20))).max() <= 4
 
 

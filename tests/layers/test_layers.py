@@ -1,4 +1,5 @@
 from typing import get_args
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -122,6 +123,14 @@ def test_layernorm_standardises_the_channels_at_each_position():
 def test_a_huge_number_of_classes_is_refused():
     with pytest.raises(UserError, match="past the limit"):
         cnncli.summary(stack("flatten"), 1_000_001)
+
+
+def test_a_summary_is_a_table_in_a_notebook():
+    page = ElementTree.fromstring(cnncli.summary(stack({"conv": 30}, "flatten"), 2)._repr_html_())
+    assert [[cell.text for cell in row][:3] for row in page][:2] == [
+        ["layer", "output", "parameters"],
+        ["conv1", "30x8x8", "300"],
+    ]
 
 
 def test_summary_allocates_no_weights():
