@@ -1,6 +1,7 @@
 """From a config's `data` section to one manifest, whatever the layout."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -137,8 +138,10 @@ def _one_spelling(samples: list[Sample], known: Collection[str]) -> list[Sample]
     trained = Counter(label for sample in samples if sample.split == "train" for label in sample.labels)
     by_rank = [*known, *(label for own in (trained, counts) for label, _ in own.most_common())]
     spelling = {number: label for label in reversed(by_rank) if (number := whole_number(label))}
+    if not known and all(map(whole_number, counts)):  # pandas writes 1.0 in a column that has a gap
+        spelling |= {number: number for number, label in spelling.items() if "." in label or not label.isascii()}
     # 01 and 001 may both be classes, but 1.0 is only ever another way to write a number.
-    fixed = {*known, *(label for label in trained if "." not in label and label != whole_number(label))}
+    fixed = {*known, *(label for label in trained if re.fullmatch(r"0\d+", label))}
     names = {label: spelling[number] for label in counts if (number := whole_number(label)) and label not in fixed}
     if all(label == name for label, name in names.items()):
         return samples

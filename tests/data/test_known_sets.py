@@ -559,3 +559,63 @@ def test_kaggles_zip_files_beside_their_table():
                 archive.writestr(f"{number}.png", png())
     assert summary(manifest := read()) == {"classes": FRUIT, "train": 6, "unlabelled": 6}
     assert {Path(sample.path).parent.name for sample in manifest.labelled} == {"train"}
+
+
+@pytest.mark.parametrize(
+    ("header", "written"),
+    [
+        ([["PatientID", "grade"]], lambda n: n),
+        ([], lambda n: f"Set-v1/scans/{n:03}/"),
+        ([["id", "label"]], "{:03}".format),
+    ],
+)
+def test_mura_and_rsna_label_a_folder_for_each_patient(header, written):
+    put_table("d/studies.csv", [*header, *([written(n), fruit(n)] for n in range(9))])
+    expected = {put(f"d/scans/{n:03}/{v}.png").as_posix(): ("train", fruit(n)) for n in range(9) for v in ("a", "b")}
+    settings = [] if header == [["id", "label"]] else advice()[:1]  # the folders could be nine classes
+    assert labels_of(manifest := read("d", *settings)) == expected
+    assert manifest.reading.groups == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("classes.csv", "folder,family\nfig,a\nlime,b\nplum,b"),
+        ("labels.csv", "ClassId,Name\n0,fig\n1,lime\n2,plum"),
+        ("train_log.csv", "epoch,loss\n0,0.9\n1,0.5\n2,0.5"),
+    ],
+)
+def test_a_table_about_classes_or_epochs_labels_no_images(name, text):
+    for number in range(12):
+        put(f"d/{fruit(number)}/{number}.png")
+    put(f"d/{name}", text)
+    assert summary(read()) == {"classes": FRUIT, "train": 12, "unused": [name]}
+
+
+@pytest.mark.parametrize("name", ["train_test_split.txt", "partition.txt"])
+def test_a_file_of_split_flags_gives_no_labels(name):
+    put(f"d/{name}", "".join(f"{put(f'd/{fruit(n)}/{n}.png').name} {int(n < 7)}\n" for n in range(12)))
+    settings = advice()[:1] if name == "partition.txt" else []
+    assert summary(read("d", *settings)) == {"classes": FRUIT, "train": 7, "test": 5}
+
+
+def test_a_remark_beside_one_hot_columns_is_not_taken_for_a_label():
+    flat(["file", *FRUIT, "is_blurry"], lambda n: [f"{n}.png", *one_hot(n), n % 2])
+    assert [summary(read("d", setting))["classes"] for setting in advice()] == [
+        FRUIT,
+        ("fig", "is_blurry", "lime", "plum"),
+    ]
+
+
+@pytest.mark.parametrize("names", [("fold1", "fold2"), ("colour_images", "grey_images")])
+def test_folds_and_versions_are_never_pooled_unasked(names):
+    for name in names:
+        put_classes(f"d/{name}")
+    assert summary(read("d", advice()[0])) == {"classes": FRUIT, "train": 12}
+
+
+@pytest.mark.parametrize("form", ["{}.0", "{:e}"])
+def test_whole_numbers_as_pandas_and_numpy_write_them(form):
+    flat(["file", "label"], lambda n: [f"{n}.png", form.format(n % 3)])
+    assert summary(read())["classes"] == DIGITS
+    assert summary(read(known=("0.0", "1.0", "2.0")))["classes"] == ("0.0", "1.0", "2.0")

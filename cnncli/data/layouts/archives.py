@@ -4,6 +4,7 @@ Everything here takes images at random and by path. So each file is unpacked onc
 folders as those folders, and the others as numbered images with a table, which is then read like any other.
 """
 
+import csv
 import json
 import re
 import shutil
@@ -86,7 +87,7 @@ def unpack(archive: Path, split: str | None, data: Data) -> tuple[Sheet, Path]:
                 name = f"{number // _IMAGES_IN_A_FOLDER:04}/{number:07}.img"
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
-                records.append({"image file": name, **record})
+                records.append({data.image_column or "image file": name, **record})
         if not records:
             raise UserError(f"{archive} holds no images.")
         files.write(folder / _TABLE, json.dumps(records, default=str))
@@ -141,7 +142,7 @@ def _cache_name(archive: Path, *settings: str | None) -> str:
 def _opened(archive: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, csv.Error, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{archive} is damaged: {error}") from error
     except (RuntimeError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:  # as for a password
         raise UserError(f"Cannot unpack {archive}: {error}. Unpack it yourself, and name the folder.") from error

@@ -4,7 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from math import isqrt
 from pathlib import Path
 from zipfile import BadZipFile
@@ -18,7 +19,8 @@ from cnncli.runtime.errors import UserError, listed
 
 _SMALLEST = 64  # 8x8 pixels; fewer numbers are more likely features or 0/1 labels
 _PIXEL_TITLE = re.compile(r"(pixel|pix|px|p)?_?\d+(x\d+)?", re.I)
-_NUMBERS = re.compile(r"[\d.]+( [\d.]+)+")
+_NUMBERS = re.compile(r"[\d., ]+")
+_NO_PIXELS_TITLE = re.compile(r"encoded|rle|mask|embedding|feature", re.I)  # other long lists of numbers
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets", "lbl", "lbls"}
 _CLASS_NAMES = ("classes", "class_names", "label_names", "target_names", "names")
 
@@ -58,41 +60,49 @@ def read_npz(path: Path) -> Iterator[Entry]:
 def is_pixel_table(path: Path) -> bool:
     if path.suffix.lower() != ".csv":
         return False
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        lines = [file.readline(1 << 22).strip().split(",") for _ in range(2)]
-    return bool(_pixel_columns(*([cell.strip('" []') for cell in line] for line in lines)))
+    with _csv_lines(path) as lines, suppress(csv.Error, ValueError):
+        header, first = islice(lines, 2)
+        return bool(_pixel_columns(header, first))
+    return False
 
 
 def read_pixel_table(path: Path) -> Iterator[Entry]:
     """Square pictures, as one cell of numbers (FER-2013) or as a column for each pixel (MNIST)."""
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        limit = csv.field_size_limit(1 << 24)
-        try:
-            reader = ([cell.strip(" []") for cell in line] for line in csv.reader(file) if line)
-            header, first = islice(reader, 2)
-            columns, lines = _pixel_columns(header, first), [first]
-            if all(re.fullmatch(r"[\d.]+", title) for title in header) and len(set(header)) < len(header):
-                header, lines = ["label" if c not in columns else "" for c in range(len(header))], [header, first]
-            others = [column for column in range(len(header)) if column not in columns]
-            records, rows = [], []
-            for number, line in enumerate((line for part in (lines, reader) for line in part), 3 - len(lines)):
-                try:
-                    rows.append(np.array(" ".join(line[columns.start : columns.stop]).split(), np.float32))
-                    records.append({header[column]: line[column] for column in others})
-                except (ValueError, IndexError):
-                    raise UserError(f"{path}:{number}: a cell is missing, or a pixel is no number.") from None
-                if len(rows[-1]) != len(rows[0]):
-                    raise UserError(
-                        f"{path}:{number}: {len(rows[-1]):,} pixels, where the first row has {len(rows[0]):,}."
-                    )
-        finally:
-            csv.field_size_limit(limit)
+    records, rows = [], []
+    with _csv_lines(path) as lines:
+        header, first = islice(lines, 2)
+        columns, head = _pixel_columns(header, first), [first]
+        if all(map(str.isdigit, header)) and len(set(header)) < len(header):  # it is the first picture
+            header, head = ["label"] * len(header), [header, first]
+        others = [column for column in range(len(header)) if column not in columns]
+        for number, line in enumerate(chain(head, lines), 3 - len(head)):
+            try:
+                rows.append(np.array(" ".join(line[columns.start : columns.stop]).replace(",", " ").split(), "f4"))
+                records.append({header[column]: line[column] for column in others})
+            except (ValueError, IndexError):
+                raise UserError(f"{path}:{number}: a cell is missing, or a pixel is no number.") from None
+            if len(rows[-1]) != len(rows[0]):
+                raise UserError(f"{path}:{number}: {len(rows[-1]):,} pixels, where the first row has {len(rows[0]):,}.")
     yield from zip(map(_encoded, _pictures(np.stack(rows), str(path))), records, strict=True)
 
 
+@contextmanager
+def _csv_lines(path: Path) -> Iterator[Iterator[list[str]]]:
+    limit = csv.field_size_limit(1 << 24)  # a whole picture may be in one cell
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            yield ([cell.strip(" []") for cell in line] for line in csv.reader(file) if line)
+    finally:
+        csv.field_size_limit(limit)
+
+
 def _pixel_columns(header: list[str], first: list[str]) -> range:
-    for column, cell in enumerate(first):
-        if cell.count(" ") >= _SMALLEST - 1 and _NUMBERS.fullmatch(cell):
+    for column, cell in enumerate(first[: len(header)]):
+        if (
+            _NUMBERS.fullmatch(cell)
+            and len(cell.replace(",", " ").split()) >= _SMALLEST
+            and not _NO_PIXELS_TITLE.search(header[column])
+        ):
             return range(column, column + 1)
     if len(first) < _SMALLEST or len(header) != len(first):
         return range(0)

@@ -40,6 +40,7 @@ _NUMBERED = re.compile(
     r"[\W_]*(\d+|(?<=[\W_])[a-z]|(?-i:[A-Z]))|(.*[\W_])?(images?|imgs?)|(19|20)\d\d([-_.]?\d\d){0,2}",
     re.I,
 )
+_SOURCE = re.compile(rf"({IDENTITY_WORDS}|site|hospital|cam|batch|lot|day|p)[\W_]*(\d+|(?-i:[A-Z]))|\d{{4,}}", re.I)
 _LABELLED_NAME = re.compile(r"([^\W\d_].*?)[._\- ]+\(?\d+\)?( ?\(\d+\)|[ -]+copy( \d+)?)?\.\w+", re.I)
 _CAMERA_NAME = re.compile(r"(_?img|_?dsc|image|photo|pic|pxl|screen ?shot|frame|whatsapp|scan)[nf]?(\b|_|\d)", re.I)
 _NO_CLASS_NAME = re.compile(r".*[\W_]frame|.*\d{6}.*", re.I)
@@ -198,7 +199,7 @@ class FolderReader:
         """Folders whose sub-folders have the same names are versions of one set, or sources of it."""
         names = [folder.name for folder in folders]
         # Patients, sites and batches add up to one set. Versions would put each picture in several times.
-        are_sources = not may_be_classes(names) or all(re.fullmatch(r"\d{4,}", name) for name in names)
+        are_sources = all(map(_SOURCE.fullmatch, names))
         if self.data.subset in names:
             self.evidence.left_out.append(
                 f"{listed(name + '/' for name in names if name != self.data.subset)} (data.subset)"

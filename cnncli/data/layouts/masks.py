@@ -13,6 +13,7 @@ from cnncli.runtime.formats import open_image, read_file
 _MASK_WORDS = r"masks?|seg|segmentations?|segmentation_?class|trimaps?|gt|ground[_ -]?truth|labels?|annotations?"
 _MASK_FOLDER = re.compile(rf"(.*[_ -])?({_MASK_WORDS})", re.I)
 _MASK_ENDING = re.compile(rf"[_ .-]({_MASK_WORDS})([_ -]?\d+)?$", re.I)
+_PHOTO_FOLDER = re.compile(r"(jpe?g)?(images?|imgs?)", re.I)
 _LOOKED_AT = 8
 
 
@@ -23,7 +24,12 @@ def find_masks(tree: Folder) -> set[str]:
     """
     suspects: dict[str, list[tuple[str, str]]] = defaultdict(list)  # for each way of naming masks: (mask, photo's stem)
     photos: dict[str, str] = {}
+    masks = set()
     for folder, parents in tree.walk():
+        if any(_PHOTO_FOLDER.fullmatch(child.name) for child in folder.children):  # beside images/, masks/ is no class
+            masks |= {
+                path for c in folder.children if re.fullmatch(_MASK_WORDS, c.name, re.I) for path in c.all_images()
+            }
         mask_folder = next((name for name in parents if _MASK_FOLDER.fullmatch(name)), None)
         names = [os.path.splitext(os.path.basename(path)) for path in folder.images]
         twins = Counter(stem for stem, _ in names)
@@ -34,12 +40,11 @@ def find_masks(tree: Folder) -> set[str]:
                 suspects[suffix.lower()].append((path, stem))
             else:
                 photos[stem] = path
-    masks = set()
-    for found in suspects.values():
+    for way, found in suspects.items():
         pairs = [(mask, photos[stem]) for mask, stem in found if stem in photos]
         if len(pairs) > len(found) / 2:
             some = pairs[:: 1 + len(pairs) // _LOOKED_AT]
-            if sum(_is_flat(mask) and not _is_flat(photo) for mask, photo in some) > len(some) / 2:
+            if sum(_is_flat(mask) and (way == "ending" or not _is_flat(photo)) for mask, photo in some) > len(some) / 2:
                 masks |= {mask for mask, _ in found}
     return masks
 

@@ -13,9 +13,9 @@ from cnncli.data.layouts.identities import BY_FOLDER, given_groups
 from cnncli.data.layouts.masks import find_masks
 from cnncli.data.layouts.tables.discovery import Discovery, class_name_files, discover, looks_like_labels, with_way_out
 from cnncli.data.layouts.tables.finder import Finder
+from cnncli.data.layouts.tables.folder_rows import read_image_rows
 from cnncli.data.layouts.tables.grids import TABLE_SUFFIXES
 from cnncli.data.layouts.tables.rows import Lookup, Table, read_table, stacked
-from cnncli.data.layouts.tables.sheet import read_sheets
 from cnncli.data.manifest import Sample
 from cnncli.data.reading import Evidence
 from cnncli.data.split_names import folder_splits, split_within
@@ -139,7 +139,7 @@ def _read_named_table(path: Path, request: Request, evidence: Evidence) -> Verdi
     tree = cache(lambda: _without_masks(read_tree(root), Evidence()))
     finder = Finder(root, tree)
     lookup = Lookup(root, finder)
-    sheets = read_sheets(path, finder, root, data.image_column)
+    sheets = read_image_rows(path, finder, root, data.image_column)
     tables = stacked(
         read_table(s, split_within(s.worksheet) or split_within(path.stem), lookup, data, evidence) for s in sheets
     )
@@ -163,7 +163,7 @@ def _read_named_table(path: Path, request: Request, evidence: Evidence) -> Verdi
     evidence.unused += [str(file) for file in beside if looks_like_labels(str(file)) and str(file) not in named]
     if unlisted := _unlisted(images, evidence):
         evidence.left_out.append(f"{counted(unlisted, 'image')} in the same folders that {path.name} does not list")
-    return verdict._replace(uses_folders=False)
+    return verdict._replace(used=verdict.used | {path}, uses_folders=False)
 
 
 def _usual_place(table: Path) -> str:
@@ -193,3 +193,5 @@ def _explain_lack_of_labels(tables: list[Table], evidence: Evidence) -> None:
                 f"the columns {listed(others)} of {table.name}, whose values do not repeat as classes do "
                 "(data.label_column takes one all the same)"
             )
+        elif not table.free:
+            evidence.left_out.append(f"{table.name}, which has no column of labels")

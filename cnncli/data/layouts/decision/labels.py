@@ -95,7 +95,7 @@ def _refuse_rivals(table: Table, found: Candidates, layout: Layout) -> None:
 def _refuse_absent_columns(tables: list[Table], request: Request, is_any_found: bool) -> None:
     data, trained = request.data, request.trained
     titles = list(dict.fromkeys(title for table in tables for title in table.header))
-    wanted = {"label_column": as_list(data.label_column), "split_column": as_list(data.split_column)}
+    wanted = {key: as_list(getattr(data, key)) for key in ("image_column", "label_column", "split_column")}
     for key, names in wanted.items() if tables and not (request.known and is_any_found) else ():
         for name in (name for name in names if name != "none" and folded(name) not in map(folded, titles)):
             raise UserError(f"{tables[0].files[0]} has no column {name!r} (data.{key}). {suggest(name, titles)}")
@@ -155,10 +155,10 @@ def answers_by_image(
                     question = f"{row.where} and {first.where} give {name} different labels."
                     raise Ambiguous(question, table_choices(tables, [first.file, row.file]))
                 if data.task != "multi":
-                    raise UserError(
-                        f"{row.where}: {name} has another label in line {first.line}. "
-                        "Correct one of them, or set data.task to multi to give it both."
+                    question = (
+                        f"{row.where}: {name} has another label in line {first.line}. Correct one, unless both hold."
                     )
+                    raise Ambiguous(question, [Choice("task", "multi", "it has both labels")])
                 labels = tuple(dict.fromkeys(earlier.labels + answer.labels))
                 earlier = Answer(labels, tuple(label for label in earlier.uncertain if label not in labels))
             found[row.image] = earlier or answer, first if earlier else row

@@ -22,12 +22,14 @@ IDENTITY_WORDS = (
 )
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad")) | {0xA0: " "}
-_WHOLE_NUMBER = re.compile(r"0*([0-9]+)(\.0+)?")
+_WHOLE_NUMBER = re.compile(r"(\d{1,30})(\.0+)?")
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+0[0-5]")
 
 
 def clean(cell: str) -> str:
-    """The cell without stray spaces and invisible characters."""
-    return cell.strip() if cell.isascii() else canonical(cell.translate(_INVISIBLE))
+    """The cell without stray spaces and invisible characters, and with 1 for the 1.000e+00 of numpy.savetxt."""
+    cell = cell.strip() if cell.isascii() else canonical(cell.translate(_INVISIBLE))
+    return f"{float(cell):g}" if cell[-4:-1] in ("e+0", "E+0") and _EXPONENT.fullmatch(cell) else cell
 
 
 def folded(title: str) -> str:
@@ -38,7 +40,7 @@ def folded(title: str) -> str:
 def whole_number(text: str) -> str | None:
     """One spelling for 7, 007 and 7.0. None for any other text."""
     match = _WHOLE_NUMBER.fullmatch(text)
-    return match[1] if match else None
+    return str(int(match[1])) if match else None
 
 
 def missing_among(values: Iterable[str], known: Collection[str]) -> set[str]:

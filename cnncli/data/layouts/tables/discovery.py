@@ -14,10 +14,11 @@ from cnncli.data.layouts.ambiguity import Choice
 from cnncli.data.layouts.arrays import is_pixel_table
 from cnncli.data.layouts.tables.cells import whole_number
 from cnncli.data.layouts.tables.finder import Finder
+from cnncli.data.layouts.tables.folder_rows import read_image_rows
 from cnncli.data.layouts.tables.grids import TABLE_SUFFIXES, UnreadableTable, read_pairs
 from cnncli.data.layouts.tables.label_columns import LABELS_FILE
 from cnncli.data.layouts.tables.rows import Lookup, Table, joined, read_table, stacked
-from cnncli.data.layouts.tables.sheet import NoImageColumn, Sheet, read_sheets
+from cnncli.data.layouts.tables.sheet import NoImageColumn, Sheet
 from cnncli.data.reading import Evidence
 from cnncli.data.split_names import folder_splits, split_within, splits_mentioned
 from cnncli.data.tree import Folder
@@ -27,9 +28,11 @@ from cnncli.runtime.errors import UserError, suggest
 # Files with these suffixes hold data whatever they are called. Any other only counts if its name says so.
 _DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx", ".xls", ".ods", ".parquet", ".npz", ".mat")
 _MAYBE_DATA_SUFFIXES = (*TABLE_SUFFIXES, ".xml", ".npy", ".pkl", ".h5", ".arff", ".names", ".zip", ".tar")
-_PAPERWORK = re.compile(r"readme|licen[cs]e|copying|credits?|attribution|citation|changelog|requirements", re.I)
+_PAPERWORK = re.compile(
+    r"readme.*|(licen[cs]e|copying|credit|attribution|citation|changelog|requirement)s?(\.\w+)?", re.I
+)
 # These name images too, but give no true labels for them.
-_NO_LABELS = re.compile(r"submission|predict|(?<![a-z])preds?(?![a-z])|bbox|boxes|landmark|exclude|unreadable", re.I)
+_NO_LABELS = re.compile(r"submission|predict|(?<![a-z])preds?(?![a-z])|bbox|bounding|_boxes$|exclude|unreadable", re.I)
 # How the tables of `predict`, `evaluate` and `check` begin.
 _OUR_HEADER = re.compile(
     rb"(\xef\xbb\xbf)?(path,labels?,(confidence|predicted|p_|class_1|unfamiliar)|finding,kind,path)"
@@ -104,7 +107,7 @@ def _is_paperwork(file: str) -> bool:
         with suppress(OSError), open(file, "rb") as table:
             if _OUR_HEADER.match(table.read(100)):
                 return True
-    return bool(_PAPERWORK.search(os.path.basename(file)))
+    return bool(_PAPERWORK.fullmatch(os.path.basename(file)))
 
 
 def _says_labels(stem: str) -> bool:
@@ -151,7 +154,7 @@ def _read(
     for lookup in lookups:
         try:
             assert lookup.finder
-            return [(sheet, lookup) for sheet in read_sheets(path, lookup.finder, lookup.start, data.image_column)]
+            return [(sheet, lookup) for sheet in read_image_rows(path, lookup.finder, lookup.start, data.image_column)]
         except UserError as error:
             failure = error
             if not isinstance(error, NoImageColumn):
@@ -178,9 +181,11 @@ def _keep_pairs(path: Path, found: Discovery) -> None:
 
 def _is_about_images(sheet: Sheet, images: int) -> bool:
     """False for a list of numbered classes or epochs that happens to match 1.jpg and 2.jpg."""
-    if splits_mentioned(sheet.path.stem) or splits_mentioned(sheet.worksheet):
+    if not all(map(whole_number, filter(None, sheet.values(sheet.image_column)))):
         return True
-    if not all(map(whole_number, filter(None, sheet.values(sheet.image_column)))) or len(sheet.lines) >= images:
+    if re.search("epoch|step|iter|class|label|categ", sheet.header[sheet.image_column], re.I):
+        return False
+    if len(sheet.lines) >= images or splits_mentioned(sheet.path.stem) or splits_mentioned(sheet.worksheet):
         return True
     others = [Counter(sheet.values(column)) for column in range(len(sheet.header)) if column != sheet.image_column]
     return any(len(values) < values.total() for values in others)

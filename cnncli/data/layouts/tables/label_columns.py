@@ -32,6 +32,7 @@ _METADATA_TITLE = re.compile(
     rf"|ethnicity|hash|md5|checked|[xy]_?(min|max)|({IDENTITY_WORDS})(_?(id|no|number))?|id)(_approx)?"
     r"|frontal_lateral|ap_pa|roi_.*|anatom.*"
 )
+_REMARK_TITLE = re.compile(r"is_.*|flag(ged)?|verified|checked|reviewed|difficult|duplicate|augmented|valid")
 _ENOUGH_ROWS = 12  # to tell a column of classes, whose values repeat, from one of names or measurements
 
 
@@ -54,7 +55,8 @@ class Columns(NamedTuple):
 
     def choice(self, table: Table) -> Choice:
         values = [value for value, _ in Counter(table.values(self.numbers[0])).most_common()]
-        return Choice("label_column", self.setting(table), "a 0/1 column each" if self.are_marks else listed(values, 4))
+        meaning = f"a label for each of these {len(self.numbers)} columns" if self.are_marks else listed(values, 4)
+        return Choice("label_column", self.setting(table), meaning)
 
 
 class Candidates(NamedTuple):
@@ -110,7 +112,7 @@ def find_label_columns(
     if agreeing and (len(_distinct(table, varied, known)) == 1 or titles[agreeing[0]].isdigit()):
         return Candidates(_distinct(table, agreeing, known))
 
-    readings = [*([Columns(marks, are_marks=True)] if len(marks) > 1 else []), *_distinct(table, varied, known)]
+    readings = [*_mark_readings(marks, titles), *_distinct(table, varied, known)]
     if readings:
         is_named = any(LABELS_FILE.search(file.stem) or splits_mentioned(file.stem) for file in table.files)
         is_one_hot = len(marks) > 1 and all(_yeses(row.cells, marks) <= 1 for row in table.rows)
@@ -123,6 +125,13 @@ def folder_names(table: Table, column: int, by_folder: Mapping[str, str]) -> dic
     pairs = {(row.cells[column], by_folder[row.image]) for row in table.rows if row.image in by_folder}
     names = dict(pairs)
     return names if len(pairs) == len(names) == len(set(names.values())) > 1 else {}
+
+
+def _mark_readings(marks: list[int], titles: dict[int, str]) -> list[Columns]:
+    """Among 0/1 columns, `is_blurry` or `verified` may be one more label, or a remark about the image."""
+    labels = [column for column in marks if not _REMARK_TITLE.fullmatch(titles[column])]
+    ways = [labels, marks] if 1 < len(labels) < len(marks) else [marks]
+    return [Columns(columns, are_marks=True) for columns in ways if len(columns) > 1]
 
 
 def _titled(table: Table, titles: str | list[str]) -> Candidates:

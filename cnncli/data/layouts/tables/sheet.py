@@ -12,6 +12,7 @@ from cnncli.data.layouts.tables import grids
 from cnncli.data.layouts.tables.cells import folded, whole_number
 from cnncli.data.layouts.tables.finder import Finder
 from cnncli.data.layouts.tables.grids import Grid, Line
+from cnncli.data.split_names import split_within
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.formats import has_image_suffix, is_picture_like
 from cnncli.support.text import csv_cell
@@ -20,6 +21,7 @@ _SAMPLE_LINES = 200
 _IMAGE_TITLE = re.compile(r"file|path|image|img|photo|picture")
 _ID_TITLE = re.compile(r"(.*_)?(id|name)")
 _ROW_NUMBER_TITLE = re.compile(r"|index|unnamed_\d+|no|nr|row|level_0")
+_MEASURE_TITLE = re.compile(r"size|width|height|date|time")
 _MASK_TITLE = re.compile(r"mask|segmentation|thumb")
 
 IsImage = Callable[[str], bool]
@@ -72,6 +74,19 @@ def read_sheets(path: Path, finder: Finder, start: str, image_column: str | None
     def is_image(cell: str) -> bool:
         return is_path(cell) or bool(finder.find(cell))
 
+    sheets, lines = find_sheets(path, is_path, is_image, image_column)
+    if not sheets:
+        raise _no_image_column(path, lines, finder)
+    return sheets
+
+
+def find_sheets(
+    path: Path, is_path: IsImage, is_image: IsImage, image_column: str | None
+) -> tuple[list[Sheet], list[Line]]:
+    """The tables at `path` in which `is_image` holds for some cells, and the lines of the longest of all.
+
+    `is_path` is a quicker test, which is enough if it holds for most rows. `image_column` is as in `read_sheets`.
+    """
     suffix = path.suffix.lower()
     if suffix == ".xlsx":
         found = grids.workbook(path)
@@ -82,9 +97,7 @@ def read_sheets(path: Path, finder: Finder, start: str, image_column: str | None
         test = is_path if _are_paths(_sample(grid.lines), is_path) and not image_column else is_image
         if any(counts := _images_by_column(_sample(grid.lines), test)):
             sheets.append(_sheet(path, grid, counts, is_image, image_column))
-    if not sheets:
-        raise _no_image_column(path, max((grid.lines for grid in found), key=len, default=[]), finder)
-    return sheets
+    return sheets, max((grid.lines for grid in found), key=len, default=[])
 
 
 def _text_grid(path: Path, is_path: IsImage, is_image: IsImage) -> Grid:
@@ -140,6 +153,8 @@ def _sheet(path: Path, grid: Grid, counts: list[int], is_image: IsImage, chosen:
     lines = [_fitted(path, line, header) for line in grid.lines[first:] if line.cells[: len(header)] != header]
     if not chosen or (named := column_titled(header, chosen, path)) is None:
         named = _image_column(path, header, lines, counts[: len(header)], with_suffix)
+    if header == ["1", "2"] and re.search("split|partition|fold", path.stem, re.I) and not split_within(path.stem):
+        header = ["1", path.stem] if named == 0 else [path.stem, "2"]  # what train_test_split.txt gives is no label
     return Sheet(path, header, lines, named, grid.worksheet)
 
 
@@ -157,7 +172,7 @@ def _find_header(lines: list[Line], column: int, is_image: IsImage) -> tuple[lis
     titled = [cells for _, cells in lines[:first] if len(cells) > column and any(cells[:column] + cells[column + 1 :])]
     if not titled or len(lines[first].cells) == 1:
         return [str(number + 1) for number in range(len(lines[first].cells))], first
-    header = next((cells for cells in reversed(titled) if _IMAGE_TITLE.search(folded(cells[column]))), titled[-1])
+    header = max(reversed(titled), key=lambda cells: _is_title(cells[column]))  # a row of units may follow it
     return header[: 1 + max(column, *(number for number, title in enumerate(header) if title))], first
 
 
@@ -182,25 +197,9 @@ def _fitted(path: Path, line: Line, header: list[str]) -> Line:
 
 
 def _image_column(path: Path, header: list[str], lines: list[Line], counts: list[int], with_suffix: list[int]) -> int:
-    """Numbers match 1.jpg, 2.jpg and so on by chance, so a column of them yields to any better one."""
-    titles, matching = list(map(folded, header)), [column for column, count in enumerate(counts) if count]
-    likely = [column for column in matching if column in with_suffix]
-    if not likely:
-        likely = [c for c in matching if not _ROW_NUMBER_TITLE.fullmatch(titles[c]) and counts[c] > max(counts) / 2]
-        distinct = [c for c in range(len(header)) if len({cells[c] for _, cells in lines}) > len(lines) / 2]
-        named = [c for c in distinct if _IMAGE_TITLE.search(titles[c])] or [
-            c for c in distinct if titles[c] in ("id", "name")
-        ]
-        likely = [c for c in named if counts[c]] or likely or [counts.index(max(counts))]
-        is_numbers = all(whole_number(cells[likely[0]]) for _, cells in lines[:_SAMPLE_LINES] if cells[likely[0]])
-        if is_numbers and (rivals := [c for c in (*with_suffix, *named) if c < len(header) and not counts[c]]):
-            title, example = header[rivals[0]], lines[0].cells[rivals[0]]
-            raise NoImageColumn(
-                f"{path}: the images in the column {title!r}, such as {example!r}, are not found. "
-                f"The column {header[likely[0]]!r} does match file names, but may only count the rows. "
-                "Correct the names, or set data.images to their folder, or data.image_column to the other column.",
-                names_files=True,
-            )
+    titles = list(map(folded, header))
+    likely = [column for column in with_suffix if column < len(counts) and counts[column]]
+    likely = likely or _id_columns(path, header, lines, counts, with_suffix)
     most = max(counts[column] for column in likely)
     for narrower in (
         lambda column: counts[column] > most / 2,
@@ -216,6 +215,33 @@ def _image_column(path: Path, header: list[str], lines: list[Line], counts: list
         choices = (Choice("image_column", header[c], f"such as {lines[0].cells[c]}") for c in likely)
         raise Ambiguous(f"{path}: the columns {listed(repr(header[c]) for c in likely)} all name images.", choices)
     return likely[0]
+
+
+def _id_columns(
+    path: Path, header: list[str], lines: list[Line], counts: list[int], with_suffix: list[int]
+) -> list[int]:
+    """The columns that name images without their extension. Any column of numbers matches 1.jpg and 2.jpg by chance."""
+    titles, columns = list(map(folded, header)), range(len(header))
+    distinct = {column: len({cells[column] for _, cells in lines}) for column in columns}
+    varied = [c for c in columns if distinct[c] > len(lines) / 2 and not _MEASURE_TITLE.search(titles[c])]
+    named = [c for c in varied if _IMAGE_TITLE.search(titles[c])] or [c for c in varied if titles[c] == "id"]
+    likely = (
+        [c for c in named if counts[c]]
+        or [c for c in columns if counts[c] > max(counts) / 2 and not _ROW_NUMBER_TITLE.fullmatch(titles[c])]
+        or [counts.index(max(counts))]
+    )
+    if _ROW_NUMBER_TITLE.fullmatch(titles[likely[0]]) and len(lines) > 5:
+        named += [column for column in varied if distinct[column] == len(lines)]
+    rivals = [c for c in (*with_suffix, *named) if c in columns and not counts[c]]
+    if rivals and all(whole_number(cells[likely[0]] or "0") for _, cells in lines[:_SAMPLE_LINES]):
+        title, example = header[rivals[0]], lines[0].cells[rivals[0]]
+        raise NoImageColumn(
+            f"{path}: the images in the column {title!r}, such as {example!r}, are not found. "
+            f"The column {header[likely[0]]!r} does match file names, but may only count the rows. "
+            "Correct the names, or set data.images to their folder, or data.image_column to the other column.",
+            names_files=True,
+        )
+    return likely
 
 
 def _no_image_column(path: Path, lines: list[Line], finder: Finder) -> NoImageColumn:

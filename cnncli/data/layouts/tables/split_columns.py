@@ -35,6 +35,7 @@ def read_splits(sheet: Sheet, free: list[int], data: Data) -> RowSplits:
         return RowSplits([None] * len(sheet.lines), [])
     values = {column: {value.lower() for value in set(sheet.values(column))} for column in free}
     chosen = column_titled(sheet.header, data.split_column, sheet.path) if data.split_column else None
+    is_all_marks = all(own <= MARKS for own in values.values())
     said: dict[int, list[str | None]] = {}
     otherwise = None  # the split of a line that no flag claims
     for column in free:
@@ -48,7 +49,7 @@ def read_splits(sheet: Sheet, free: list[int], data: Data) -> RowSplits:
         elif is_flag and not data.split_values and (split := _flagged(sheet, column, title, values, column == chosen)):
             said[column] = [split if value.lower() in YES else None for value in sheet.values(column)]
             otherwise = "test" if split == "train" else otherwise or "train"
-        elif column == chosen or _holds_splits(title, values[column], is_alone=len(free) == 1):
+        elif column == chosen or _holds_splits(title, values[column], len(free) == 1, is_all_marks):
             said[column] = list(map(_meanings(sheet, column, data).get, sheet.values(column)))
     splits = []
     for row, line in enumerate(sheet.lines):
@@ -63,7 +64,7 @@ def read_splits(sheet: Sheet, free: list[int], data: Data) -> RowSplits:
 def _flagged(sheet: Sheet, column: int, title: str, values: dict[int, set[str]], is_chosen: bool) -> str | None:
     """The split that a yes in this column of yes and no stands for, if it is a flag and no label."""
     written, share = sheet.header[column], sum(v.lower() in YES for v in sheet.values(column)) / len(sheet.lines)
-    if splits_mentioned(title) == ["train", "test"] and share >= 0.4:
+    if title == "train_test_split" and share >= 0.4:
         return "train"  # train_test_split.txt, as CUB-200 and the sets modelled on it have it
     if not (split := split_named(title)) or is_chosen or title != folded(written):
         return split
@@ -83,7 +84,11 @@ def _flagged(sheet: Sheet, column: int, title: str, values: dict[int, set[str]],
     raise Ambiguous(f"{sheet.path}: does the column {written!r} mark a split?", [flag, _NO_SPLIT])
 
 
-def _holds_splits(title: str, values: set[str], is_alone: bool) -> bool:
+def _holds_splits(title: str, values: set[str], is_alone: bool, is_among_marks: bool) -> bool:
+    if values <= _FLAGS and len(values) > 1 and len(splits_mentioned(title)) > 1:
+        return True
+    if title in ("flag", "flagged"):  # among other 0/1 columns, it may be a label
+        return values <= _FLAGS and len(values) > 1 and not is_among_marks
     values = values - _UNASSIGNED
     named = {split for value in values if (split := split_named(value))}
     if LABEL_TITLE.fullmatch(title) or not values:
@@ -118,7 +123,7 @@ def _meanings(sheet: Sheet, column: int, data: Data) -> dict[str, str]:
     ]
     line = sheet.lines[sheet.values(column).index(unknown[0])].number
     raise Ambiguous(
-        f"{sheet.path}:{line}: the column {title!r} looks like a split, but has {listed(map(repr, unknown))} "
+        f"{sheet.path}:{line}: the column {title!r} looks like a split or a flag, but has {listed(map(repr, unknown))} "
         "in place of train, val or test.",
         [*choices, _NO_SPLIT],
     )
