@@ -8,8 +8,8 @@ from cnncli.layers import kinds
 PHOTO_SIZE = 224  # for a backbone whose own size is unknown or very large
 FINETUNE_EPOCHS = 3
 MOMENTUM = 0.9
-LEARNING_RATES = {"adamw": 2e-3, "adam": 2e-3, "sgd": 0.05, "muon": 0.01}
-WEIGHT_DECAYS = {"adamw": 0.01, "adam": 0.0, "sgd": 5e-4, "muon": 0.01}
+LEARNING_RATES = {"adamw": 2e-3, "adam": 2e-3, "sgd": 0.05, "rmsprop": 1e-3, "muon": 0.01}
+WEIGHT_DECAYS = {"adamw": 0.01, "adam": 0.0, "sgd": 5e-4, "rmsprop": 0.0, "muon": 0.01}
 
 _FEWEST_STEPS = 300
 
