@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple
@@ -25,18 +26,28 @@ class BackbonePreset(NamedTuple):
     cost: float  # seconds for one image, times the machine's GFLOP/s in a matrix product
 
 
-# From fastest to most accurate, as docs/benchmarks.md measures them. Both are under the Apache 2.0 licence.
+# From fastest to most accurate, as docs/pretrained.md measures them. All are under the Apache 2.0 licence.
 PRESETS = (
     BackbonePreset("mobilenet", 128, 0.28),
     BackbonePreset("mobilenet", 224, 0.6),
     BackbonePreset("dinov2", 112, 3.3),
+    BackbonePreset("dinov2", 140, 5.0),
     BackbonePreset("dinov2", 168, 7.3),
+    BackbonePreset("dinov2", 196, 9.8),
     BackbonePreset("dinov2", 224, 12.8),
+)
+# These make a model of four times the size, so only a time budget with room for them asks for one.
+LARGE_PRESETS = tuple(
+    BackbonePreset("dinov2-base", size, 46 * (size / 224) ** 2) for size in (112, 140, 168, 196, 224, 336)
 )
 
 _PATIENCE = 240.0  # seconds that a run may take when no budget is given
 _FIXED_SECONDS = 16.0  # imports, loading weights, fitting the head, export and report, on a usual core
 _USUAL_GFLOPS_PER_CORE, _GPU_GFLOPS = 70.0, 5000.0
+_MOST_ENLARGED = 3.5  # times an image's side; more pixels than that add time and no accuracy
+_MOST_TO_POOL = 20_000  # images: pooled features take 55 KB for each, and fitting on them slows beyond this
+_POOLED_PASS = 1.25  # pooling, the changed copies and the choice of a head, beside a plain pass
+_BF16_SPEED = 1.7  # of a pooled transformer's pass, where the processor computes in bf16
 _LEAST_TO_FINE_TUNE = 1000  # images: with fewer, validation could not tell whether it helped
 
 
@@ -101,7 +112,7 @@ def choose(found: Survey, given: Settings, device: str, scratch: bool = False, b
     if scratch or (is_tiny and not train.finetune and not backbone):
         values, what, work = _stack(found, data, train, seconds * speed)
     else:
-        values, what, work = _backbone(found, given, seconds * speed, backbone)
+        values, what, work = _backbone(found, given, seconds * speed, backbone, has_gpu)
     if found.training < 500 and data.val is None and not found.images > found.training:
         values["data"]["val"] = 0.2
     if not found.multi_label and found.counts.max() > 3 * found.counts.min():
@@ -122,30 +133,50 @@ def nominal_gflops(has_gpu: bool) -> float:
     return _GPU_GFLOPS if has_gpu else _USUAL_GFLOPS_PER_CORE * min(CORES, 6)
 
 
-def best_preset(images: int, side: int, affordable: float, size: Any = None) -> BackbonePreset:
-    """The most accurate backbone whose one pass over the images costs no more than `affordable`."""
-    presets = [preset for preset in PRESETS if preset.size <= max(128, 3 * side)]
+def best_preset(
+    images: int, side: int, affordable: float, size: Any = None, presets: Sequence[BackbonePreset] = PRESETS
+) -> BackbonePreset:
+    """The most accurate of the `presets` whose one pass over so many `images` costs no more than `affordable`.
+
+    `side` is the images' usual longer side. With a `size`, only the backbone is left to choose.
+    """
     if size:
         height, width = pair(size)
-        fitting = (preset for preset in PRESETS if preset.backbone != "dinov2" or not (height % 14 or width % 14))
-        presets = [
-            BackbonePreset(r.backbone, size, r.cost * height * width / r.size**2) for r in fitting if r.size == 224
-        ]
+        fitting = (p for p in presets if p.size == 224 and not ("dinov2" in p.backbone and (height % 14 or width % 14)))
+        presets = [BackbonePreset(p.backbone, size, p.cost * height * width / p.size**2) for p in fitting]
+    else:
+        largest = min(max(128, _MOST_ENLARGED * side), max(defaults.PHOTO_SIZE, side / 2))
+        presets = [preset for preset in presets if preset.size <= largest]
+        usual = max(preset.size for preset in presets if preset.backbone == "dinov2")
+        presets = [preset for preset in presets if preset.backbone != "dinov2-base" or preset.size >= usual]
     return next((preset for preset in reversed(presets) if preset.cost * images <= affordable), presets[0])
 
 
+def backbone_layer(name: str, images: int) -> dict[str, Any]:
+    """The first layer for so many `images`, with the backbone of this `name`."""
+    choices = {"blocks": "auto", "pooling": "auto"} if images <= _MOST_TO_POOL else {}
+    return {"pretrained": {"name": name, **choices}}
+
+
 def _backbone(
-    found: Survey, given: Settings, affordable: float, named: str | None
+    found: Survey, given: Settings, affordable: float, named: str | None, has_gpu: bool
 ) -> tuple[dict[str, Any], str, float]:
-    train, is_augmented = given.train, given.augment.is_on
-    # An epoch beside one frozen pass. Without augmentation, partial fine-tuning starts from cached activations.
-    epoch_cost = (3.0 if train.finetune == "full" else 1.8 if is_augmented else 1.0) * found.training / found.images
+    train, is_augmented, is_pooled = given.train, given.augment.is_on, found.images <= _MOST_TO_POOL
+    # An epoch beside one frozen pass. Without augmentation or pooling, it starts from cached activations.
+    runs_whole = is_augmented or is_pooled
+    epoch_cost = (3.0 if train.finetune == "full" else 1.8 if runs_whole else 1.0) * found.training / found.images
     asked_epochs = (
         (train.epochs or defaults.FINETUNE_EPOCHS) if is_augmented or train.finetune in ("partial", "full") else 0
     )
-    for_one_pass = 0.9 * affordable / (1 + epoch_cost * asked_epochs)
-    preset = best_preset(found.images, max(found.height, found.width), for_one_pass, given.data.size)
-    spare_epochs = (affordable / (preset.cost * found.images) - 1) / epoch_cost
+    presets, first_pass = list(PRESETS), _POOLED_PASS if is_pooled else 1.0
+    if train.time:
+        presets += [] if named else LARGE_PRESETS
+        if is_pooled and not has_gpu and train.precision != "fp32" and _has_bf16():
+            presets = [p._replace(cost=p.cost / _BF16_SPEED) if "dinov2" in p.backbone else p for p in presets]
+    # The nominal patience is for a plain pass, so that pooling never costs the default a smaller backbone.
+    for_one_pass = 0.9 * affordable / ((first_pass if train.time else 1) + epoch_cost * asked_epochs)
+    preset = best_preset(found.images, max(found.height, found.width), for_one_pass, given.data.size, presets)
+    spare_epochs = (affordable / (preset.cost * found.images) - first_pass) / epoch_cost
     pays = (
         found.training >= _LEAST_TO_FINE_TUNE
         and spare_epochs >= (1 if train.time else defaults.FINETUNE_EPOCHS)
@@ -160,12 +191,20 @@ def _backbone(
         preset = preset._replace(backbone=named, size=size)
     values = {
         "data": {"size": preset.size},
-        "model": [{"pretrained": preset.backbone}],
+        "model": [backbone_layer(preset.backbone, found.images)],
         "train": {"finetune": finetune},
     }
     what = f"{preset.backbone} at {preset.size} px, frozen, under a new head"
     what += ", then fine-tuned" if finetune != "frozen" else ", then trained with augmentation" if epochs else ""
-    return values, what, preset.cost * found.images * (1 + epochs * epoch_cost)
+    return values, what, preset.cost * found.images * (first_pass + epochs * epoch_cost)
+
+
+def _has_bf16() -> bool:
+    import torch
+
+    from cnncli.nn.device import choose_precision
+
+    return choose_precision("auto", torch.device("cpu")) == "bf16"
 
 
 def _stack(found: Survey, data: Data, train: Train, affordable: float) -> tuple[dict[str, Any], str, float]:

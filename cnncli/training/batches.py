@@ -35,6 +35,7 @@ class Features:
     cut: Cut
     rows: np.ndarray  # sorted
     values: np.ndarray
+    copies: "Features | None" = None  # of some rows' images as another camera would have taken them
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self.values[np.searchsorted(self.rows, rows)]

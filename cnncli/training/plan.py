@@ -1,11 +1,12 @@
 """Settling all that a config leaves open. The run saves the result, and never chooses again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from cnncli.config import defaults
 from cnncli.config.schema import DEFAULT_SIZE, Config
 from cnncli.data.dataset import Dataset
+from cnncli.layers.pretrained import Pretrained
 from cnncli.nn import backbones
 from cnncli.nn.device import choose_precision
 from cnncli.nn.losses import Loss, loss_for
@@ -62,7 +63,7 @@ def plan_run(config: Config, network: Network, dataset: Dataset, group: ProcessG
         "precision": choose_precision(train.precision, group.device) if epochs else "fp32",
     }
     saved = {"finetune": finetune if config.backbone else None, "epochs": epochs, **(for_steps if epochs else {})}
-    loss = loss_for(dataset.task, train.label_smoothing)
+    loss = loss_for(dataset.task, train.label_smoothing, focal=train.loss == "focal")
     return RunPlan(
         config=config.changed(train=saved),
         card=_card(config, dataset),
@@ -72,6 +73,12 @@ def plan_run(config: Config, network: Network, dataset: Dataset, group: ProcessG
         epochs=epochs,
         **for_steps,  # type: ignore[arg-type]
     )
+
+
+def with_backbone(plan: RunPlan, backbone: Pretrained, dataset: Dataset) -> RunPlan:
+    """The `plan` for this `dataset`, once the head's fit has settled the `backbone`'s options."""
+    config = plan.config.model_copy(update={"model": [backbone, *plan.config.model[1:]]})
+    return replace(plan, config=config, card=_card(config, dataset))
 
 
 def _card(config: Config, dataset: Dataset) -> Card:
@@ -88,6 +95,8 @@ def _inputs(config: Config, finetune: str, group: ProcessGroup) -> Inputs:
         return Inputs.PIXELS
     if finetune == "frozen":
         return Inputs.FEATURES
+    if config.backbone and config.backbone.is_pooled:  # its features come from both sides of any cut
+        return Inputs.PIXELS
     # A GPU computes the activations about as fast as it could read them back.
     return Inputs.ACTIVATIONS if group.size == 1 and group.device.type == "cpu" else Inputs.PIXELS
 

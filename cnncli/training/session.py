@@ -8,6 +8,7 @@ from cnncli.data.manifest import Manifest
 from cnncli.nn import backbones
 from cnncli.nn.device import to_device, tune_for_training
 from cnncli.nn.network import Network, plan_layers
+from cnncli.runs.answers import write_answers
 from cnncli.runs.folder import Run
 from cnncli.runs.model import Model
 from cnncli.runtime.errors import listed
@@ -55,18 +56,28 @@ def train_run(
 
     state = starting_state(plan, checkpoint)
     clock = Clock(started, config.train.time, state.seconds)
-    writer = RunWriter(run, plan, dataset, state.history) if group.is_main else None
     _announce(run, plan, network, dataset, group, state)
-    features, head = transfer.first_stage(plan, network, dataset, state, clock, group)
-    trainer = Trainer(plan, network, BatchLoader(dataset, plan, group, features), state, clock, writer)
+    stage = transfer.first_stage(plan, network, dataset, state, clock, group)
+    plan, network = stage.plan, stage.network
+    writer = RunWriter(run, plan, dataset, state.history) if group.is_main else None
+    trainer = Trainer(plan, network, BatchLoader(dataset, plan, group, stage.features), state, clock, writer)
     if checkpoint:
         trainer.load_state_dict(checkpoint)
-    if head:
-        trainer.record_head(head)
+    if stage.head:
+        if writer and stage.head.answers:  # before the checkpoint, past which the head is never fitted again
+            write_answers(run, stage.head.answers)
+        _announce_choice(config, plan)
+        trainer.record_head(stage.head)
     trainer.fit(on_epoch)
     if not group.is_main:
         return None
     return Trained(run, dataset, trainer.state, clock, str(group.device), trainer.best_val_probabilities, parent)
+
+
+def _announce_choice(asked: Config, plan: RunPlan) -> None:
+    if (chosen := plan.config.backbone) and chosen != asked.backbone:
+        blocks, pooling = (", ".join(map(str, option or ())) for option in (chosen.blocks, chosen.pooling))
+        log.info(f"Chosen on held-out images: blocks [{blocks}], pooling [{pooling}].")
 
 
 def _announce(

@@ -2,13 +2,12 @@
 
 import copy
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -16,78 +15,136 @@ from cnncli.config.loading import load_config
 from cnncli.config.schema import Train
 from cnncli.data import splits
 from cnncli.data.dataset import Dataset
+from cnncli.layers.pretrained import Pretrained
+from cnncli.nn import cameras
 from cnncli.nn.cutting import Cut, find_cut
-from cnncli.nn.device import as_images
-from cnncli.nn.features import Extractor
-from cnncli.nn.network import Network
+from cnncli.nn.device import as_images, to_device
+from cnncli.nn.features import Extractor, fit_pooling
+from cnncli.nn.losses import Loss
+from cnncli.nn.network import Network, plan_layers
+from cnncli.runs.answers import Answers
 from cnncli.runs.folder import Run
 from cnncli.runtime.parallel import batched
 from cnncli.scoring.metrics import score
+from cnncli.support import machine
 from cnncli.support.progress import log
 from cnncli.training.batches import Features
+from cnncli.training.blend import Evidence, fit_blend
+from cnncli.training.candidates import candidates_for, narrow, narrowed
 from cnncli.training.distributed import ProcessGroup
 from cnncli.training.head import FOLDS, Examples, fit_linear, fit_mlp
 from cnncli.training.optimizers import lr_multipliers
-from cnncli.training.plan import Inputs, RunPlan
+from cnncli.training.plan import Inputs, RunPlan, with_backbone
 from cnncli.training.schedule import Clock
 from cnncli.training.state import EpochRecord, TrainState
 
-_ENOUGH_TO_CHOOSE = 500  # validation images; with fewer, folds choose the penalty and validation only grades
+_ENOUGH_TO_CHOOSE = 500  # validation images; with fewer, held-out groups of the training images choose and grade
 _MOST_FOR_FOLDS = 10_000
 _WHOLE_OVER_CUT = 1.4  # the cost of a backbone, over that of its first three quarters
 _FEW_STEPS_IN_IMAGES = 300  # the cost of the fewest steps worth taking, in forward passes
+_WORKING_COPIES = 3  # of the features, that fitting a blend holds at once
 
 
 @dataclass(frozen=True)
 class FittedHead:
     record: EpochRecord
-    val_logits: Tensor | None
-    temperature: float | None  # these two only if folds chose the penalty
+    val_logits: Tensor | None  # held out, even if the head was fitted on the validation images
+    temperature: float | None  # these three only if held-out groups graded the head
     out_of_fold: dict[str, Any] | None
+    answers: Answers | None
     leaves_time: bool  # for gradient steps
+    backbone: Pretrained  # with no option left at `auto`
+
+
+@dataclass(frozen=True)
+class FirstStage:
+    plan: RunPlan  # these two without the blocks and poolings that `auto` did not choose
+    network: Network
+    features: Features | None = None  # the cached inputs for gradient steps, if the plan has them
+    head: FittedHead | None = None  # unless it was fitted before
 
 
 def first_stage(
     plan: RunPlan, network: Network, dataset: Dataset, state: TrainState, clock: Clock, group: ProcessGroup
-) -> tuple[Features | None, FittedHead | None]:
-    """The cached inputs for gradient steps, if the plan has them; and the head, unless it was fitted before."""
+) -> FirstStage:
+    """Fit the head of a `network` with a backbone, unless the `state` shows that done, within the `clock`'s budget."""
     needs_head = network.has_backbone and not state.history
     if not needs_head and (plan.inputs is Inputs.PIXELS or state.is_done):
-        return None, None
+        return FirstStage(plan, network)
+    if group.is_main and needs_head and network.backbone.pools and not plan.config.train.start_from:
+        fit_pooling(network, dataset.images, _rows_for_head(plan, dataset))
     features = _extract(plan, network, dataset, clock, may_skip=needs_head) if group.is_main else None
-    head = (
-        group.from_main(lambda: _fit_head(plan, network, features, dataset, clock) if features else None)
-        if needs_head
-        else None
-    )
+    head = None
+    if needs_head:
+        head = group.from_main(lambda: _fit_head(plan, network, features, dataset, clock) if features else None)
+    if head and head.backbone != plan.config.backbone:
+        plan = with_backbone(plan, head.backbone, dataset)
+        network, features = _keep_chosen(plan, network, features, dataset)
     is_usable = features and (plan.inputs is Inputs.FEATURES or features.cut.module)
-    return features if features and is_usable and np.isin(dataset.rows["train"], features.rows).all() else None, head
+    is_whole = features and np.isin(dataset.rows["train"], features.rows).all()
+    return FirstStage(plan, network, features if is_usable and is_whole else None, head)
+
+
+def _rows_for_head(plan: RunPlan, dataset: Dataset) -> np.ndarray:
+    """The training rows; and the validation rows if they are few, were split off by us, and no epochs need them."""
+    train, val, backbone = dataset.rows["train"], dataset.rows["val"], plan.config.backbone
+    both = np.union1d(train, val)
+    is_ours = all(dataset.samples[row].split == "train" for row in val)
+    may_join = backbone and backbone.is_pooled and not plan.epochs and is_ours
+    return both if may_join and _is_graded_out_of_fold(plan, dataset, both) else train
 
 
 def _extract(plan: RunPlan, network: Network, dataset: Dataset, clock: Clock, may_skip: bool) -> Features:
     """The features of the validation images, and of as many training images as memory (and `may_skip`: time) allows."""
-    train, val = dataset.rows["train"], dataset.rows["val"]
-    memory = psutil.virtual_memory().total / 4  # not what is free, so that a resumed run decides the same
+    train, val, is_pooled = dataset.rows["train"], dataset.rows["val"], bool(network.backbone.pools)
+    memory = machine.memory().total / 4  # not what is free, so that a resumed run decides the same
     cut, trained = Cut(network.encoded_shape), set()
     if plan.inputs is Inputs.ACTIVATIONS:
         tuned = {weight for weight, multiplier in lr_multipliers(network, plan.finetune).items() if multiplier}
         inner = find_cut(network, tuned, as_images(dataset.images.take(train[:2]), network.device))
         if inner and 4 * prod(inner.shape) * (len(train) + len(val)) <= memory:
             cut, trained = inner, tuned
-    extractor = Extractor(cut.before(network), cut.shape, dataset.images, network.device, trained)
-    room = int(memory / (4 * prod(cut.shape)))
+    precision = plan.config.train.precision
+    extractor = Extractor(cut.before(network), cut.shape, dataset.images, network.device, trained, precision)
+    room = int(memory / (4 * prod(cut.shape) * (_WORKING_COPIES if is_pooled else 1)))
     if clock.budget:
         clock.forward_pass = extractor.seconds_per_image(train) * (_WHOLE_OVER_CUT if cut.module else 1)
-        clock.final_scoring = clock.forward_pass * len(dataset.rows["test"])
+        # The test images are scored in full precision, which takes about twice as long as bf16.
+        clock.final_scoring = clock.forward_pass * len(dataset.rows["test"]) * (1 + (extractor.precision != "fp32"))
         if may_skip and extractor.is_missing(train).any():
             cached = int((~extractor.is_missing(np.concatenate([train, val]))).sum())
-            room = min(room, cached + int(0.9 * (clock.left - clock.final_scoring) / clock.forward_pass))
+            per_image = clock.forward_pass * (1 + cameras.COPIED_SHARE * is_pooled)
+            room = min(room, cached + int(0.9 * (clock.left - clock.final_scoring) / per_image))
     wanted = max(room - len(val), 10 * len(dataset.classes))
     if wanted < len(train):
         log.warning(f"The time or the memory allows fitting the head on {wanted:,} of {len(train):,} training images.")
         train = _stratified_sample(train, dataset.task.strata(dataset.targets[train]), wanted)
     rows = np.sort(np.concatenate([train, val]))
-    return Features(cut, rows, extractor.features(rows))
+    features = Features(cut, rows, extractor.features(rows))
+    if not (is_pooled and may_skip):
+        return features
+    fitted = np.intersect1d(_rows_for_head(plan, dataset), rows)
+    copied = fitted[cameras.copied(dataset.images, fitted)]
+    return replace(features, copies=Features(cut, copied, extractor.of_copies(copied)))
+
+
+def _keep_chosen(
+    plan: RunPlan, network: Network, features: Features | None, dataset: Dataset
+) -> tuple[Network, Features | None]:
+    """The network of the settled `plan`, and its `features`, which are cached for whatever grows from this run."""
+    config, device = plan.config, network.device
+    kept, columns = narrow(network, plan_layers(config.model, config.input_shape, dataset.task))
+    to_device(kept, device).eval()
+    if features is None:
+        return kept, None
+    cut = Cut(kept.encoded_shape)
+    extractor = Extractor(kept.encoder, cut.shape, dataset.images, device, precision=config.train.precision)
+    copies = features.copies and Features(cut, features.copies.rows, features.copies.values[:, columns])
+    features = Features(cut, features.rows, features.values[:, columns], copies)
+    extractor.store(features.rows, features.values)
+    if copies:
+        extractor.store(copies.rows, copies.values, are_copies=True)
+    return kept, features
 
 
 @torch.no_grad()
@@ -98,43 +155,76 @@ def _examples(network: Network, features: Features, dataset: Dataset, rows: np.n
 
 
 def _fit_head(plan: RunPlan, network: Network, features: Features, dataset: Dataset, clock: Clock) -> FittedHead:
-    started, settings, task = time.monotonic(), plan.config.train, dataset.task
-    rows = np.intersect1d(dataset.rows["train"], features.rows)
+    started, settings, task, layer = time.monotonic(), plan.config.train, dataset.task, plan.config.backbone
+    assert layer
+    head = copy.deepcopy(network.head).cpu().eval()
+    is_linear = isinstance(head.output, nn.Linear) and all(
+        isinstance(module, nn.Dropout) for module in head.children() if module is not head.output
+    )
+    rows = np.intersect1d(_rows_for_head(plan, dataset) if is_linear else dataset.rows["train"], features.rows)
     train, val = (_examples(network, features, dataset, part) for part in (rows, dataset.rows["val"]))
+    includes_val = bool(np.isin(dataset.rows["val"], rows).any())
+    is_graded = is_linear and (includes_val or _is_graded_out_of_fold(plan, dataset, rows))
     # The fit sees all examples at once, so it weighs rare classes also where the steps will sample them.
-    loss = plan.loss if settings.balance == "none" else plan.loss.balanced(dataset.targets[dataset.rows["train"]])
-    head, temperature, out_of_fold = copy.deepcopy(network.head).cpu().eval(), None, None
-    if not all(isinstance(layer, nn.Dropout) for layer in head.children() if layer is not head.output):
+    loss = plan.loss if settings.balance == "none" else plan.loss.balanced(dataset.targets[rows])
+    held_out, on_half, temperature, used = None, None, None, network.backbone.slots
+    if not is_linear:
         head = fit_mlp(head, train, loss, val or None)
+    elif features.copies:
+        copies = torch.tensor(features.copies.values), np.searchsorted(rows, features.copies.rows)
+        evidence = Evidence(train.features, train.targets, dataset.group_id[rows], *copies)
+        blend = fit_blend(evidence, candidates_for(network.backbone), loss, settings.seed)
+        _set_output(head, blend.weight, blend.bias)
+        held_out, temperature, used = blend.held_out_logits, 1.0, list(blend.slots)
+        on_half = loss.probabilities(blend.logits_on_half).numpy()
+    elif is_graded:
+        folds = splits.folds(task.strata(train.targets), dataset.group_id[rows], FOLDS, [settings.seed])
+        fit = fit_linear(train, loss, network.output.out_features, folds)
+        assert fit.held_out_logits is not None
+        _set_output(head, fit.weight, fit.bias)
+        held_out, temperature = fit.held_out_logits, loss.fit_temperature(fit.held_out_logits, train.targets)
     else:
-        uses_folds = len(val) < _ENOUGH_TO_CHOOSE and _suits_folds(dataset, rows) and _is_unbiased(settings)
-        folds = (
-            splits.folds(task.strata(train.targets), dataset.group_id[rows], FOLDS, [settings.seed])
-            if uses_folds
-            else None
-        )
-        fit = fit_linear(train, loss, network.output.out_features, (val or None) if folds is None else folds)
-        head.get_submodule("output").load_state_dict({"weight": fit.weight, "bias": fit.bias})
-        if folds is not None and fit.held_out_logits is not None:
-            temperature = loss.fit_temperature(fit.held_out_logits, train.targets)
-            scores = score(loss.probabilities(fit.held_out_logits, temperature).numpy(), train.targets, task)
-            out_of_fold = scores.to_json() | {"headline": scores.headline()}
+        fit = fit_linear(train, loss, network.output.out_features, val or None)
+        _set_output(head, fit.weight, fit.bias)
     network.head.load_state_dict(head.state_dict())
     with torch.no_grad():
-        logits, targets, val_logits = (
-            head(train.features),
-            loss.soft_targets(train.targets),
-            head(val.features) if val else None,
-        )
-    record = EpochRecord(
-        epoch=0,
-        train_loss=float(loss(logits, targets)),
-        train_accuracy=float(loss.hits(logits, targets)) / len(train),
-        seconds=time.monotonic() - started,
-    )
+        logits, val_logits = head(train.features), head(val.features) if val else None
+    answers, out_of_fold = None, None
+    if is_graded and held_out is not None and temperature:
+        probabilities = loss.probabilities(held_out, temperature).numpy()
+        answers = Answers(dataset.images.facts["hash"][rows], probabilities, on_half, includes_val)
+        scores = score(probabilities, train.targets, task)
+        out_of_fold = scores.to_json() | {"headline": scores.headline()}
+        val_logits = held_out[np.searchsorted(rows, dataset.rows["val"])] if includes_val else val_logits
     return FittedHead(
-        record, val_logits, temperature, out_of_fold, not plan.epochs or _leaves_time(plan, dataset, clock)
+        record=_record(logits, train.targets, loss, time.monotonic() - started),
+        val_logits=val_logits,
+        temperature=temperature if is_graded else None,
+        out_of_fold=out_of_fold,
+        answers=answers,
+        leaves_time=not plan.epochs or _leaves_time(plan, dataset, clock),
+        backbone=narrowed(layer, used) if used else layer,
     )
+
+
+def _set_output(head: nn.Sequential, weight: Tensor, bias: Tensor) -> None:
+    output = head.get_submodule("output")
+    if len(bias) > len(output.get_parameter("bias")):  # one logistic unit is the difference of two classes' logits
+        weight, bias = weight[1:] - weight[:1], bias[1:] - bias[:1]
+    output.load_state_dict({"weight": weight, "bias": bias})
+
+
+def _record(logits: Tensor, targets: np.ndarray, loss: Loss, seconds: float) -> EpochRecord:
+    soft_targets = loss.soft_targets(targets)
+    accuracy = float(loss.hits(logits, soft_targets)) / len(targets)
+    return EpochRecord(epoch=0, train_loss=float(loss(logits, soft_targets)), train_accuracy=accuracy, seconds=seconds)
+
+
+def _is_graded_out_of_fold(plan: RunPlan, dataset: Dataset, rows: np.ndarray) -> bool:
+    """Every fold needs images, and a class needs several for any fold to learn it from the others."""
+    has_groups = len(np.unique(dataset.group_id[rows])) >= max(FOLDS, 2 * len(dataset.classes))
+    is_small = len(dataset.rows["val"]) < _ENOUGH_TO_CHOOSE and len(rows) <= _MOST_FOR_FOLDS
+    return has_groups and is_small and _is_unbiased(plan.config.train)
 
 
 def _leaves_time(plan: RunPlan, dataset: Dataset, clock: Clock) -> bool:
@@ -153,12 +243,6 @@ def _is_unbiased(settings: Train) -> bool:
         if not file.exists() or (settings := load_config(file).train).finetune != "frozen":
             return False
     return True
-
-
-def _suits_folds(dataset: Dataset, rows: np.ndarray) -> bool:
-    """Every fold needs images, and a class needs several for any fold to learn it from the others."""
-    distinct = len(np.unique(dataset.group_id[rows]))
-    return len(rows) <= _MOST_FOR_FOLDS and distinct >= max(FOLDS, 2 * len(dataset.classes))
 
 
 def _stratified_sample(rows: np.ndarray, strata: np.ndarray, count: int) -> np.ndarray:

@@ -79,7 +79,7 @@ def test_no_config_prints_a_plan_trains_and_predicts_offline(backbone_weights, m
     assert "Plan: mobilenet" in result.stderr
     run = cnncli.Run(Path("runs/photos"))
     assert load_config(run.config_file).train.finetune == "frozen"
-    assert (run.result["out_of_fold"]["images"], run.result["val"]["accuracy"]) == (64, 1)
+    assert (run.result["out_of_fold"]["images"], run.result["val"]["accuracy"]) == (80, 1)
     monkeypatch.setattr(backbones, "weights_file", None)
     paths = ["photos/cat/0.png", "photos/dog/0.png"]
     through_onnx = probabilities(cnncli.load(run).predict(paths))
@@ -233,6 +233,7 @@ def test_choices_follow_the_data_and_the_budget(monkeypatch):
         "partial",
         "partial",
     ]
+    assert [chosen([300, 300], time=time).backbone.name for time in (120, 600)] == ["dinov2", "dinov2-base"]
     assert chosen([100, 100], side=32).data.size <= 128
     digits = chosen([180] * 10, side=8, grey=True)
     assert (digits.backbone, digits.data.size, digits.data.color) == (None, 8, "gray")
