@@ -25,25 +25,28 @@ if TYPE_CHECKING:
     from cnncli.api.init import init
     from cnncli.api.predict import load
     from cnncli.api.runs import list_runs
+    from cnncli.api.serve import serve
     from cnncli.api.sweep import sweep
     from cnncli.api.train import train
     from cnncli.runs.folder import Run
     from cnncli.runs.model import Model
     from cnncli.runtime.prediction import Prediction
     from cnncli.runtime.predictor import Predictor
+    from cnncli.runtime.serving.limits import Limits
     from cnncli.training.launch import Interrupted
 
 __all__ = [
-    "CnnError", "Interrupted", "Model", "Prediction", "Predictor", "Run", "UnreadableImage", "UserError", "build",
-    "check", "compare", "cross_validate", "evaluate", "explain", "export", "init", "list_runs", "load", "preview",
-    "robustness", "similar", "summary", "sweep", "train",
+    "CnnError", "Interrupted", "Limits", "Model", "Prediction", "Predictor", "Run", "UnreadableImage", "UserError",
+    "build", "check", "compare", "cross_validate", "evaluate", "explain", "export", "init", "list_runs", "load",
+    "preview", "robustness", "serve", "similar", "summary", "sweep", "train",
 ]  # fmt: skip
 
 _MODULES = {
     **{name: f"analysis.{name}" for name in ("check", "compare", "evaluate", "explain", "robustness", "similar")},
-    **{name: f"api.{name}" for name in ("export", "init", "sweep", "train")},
+    **{name: f"api.{name}" for name in ("export", "init", "serve", "sweep", "train")},
     **dict.fromkeys(("build", "preview", "summary"), "api.describe"),
     "Interrupted": "training.launch",
+    "Limits": "runtime.serving.limits",
     "Model": "runs.model",
     "Prediction": "runtime.prediction",
     "Predictor": "runtime.predictor",

@@ -10,7 +10,7 @@ from cnncli.config.loading import ConfigSource, Overrides
 from cnncli.config.schema import Config, Settings
 from cnncli.layers import stack
 from cnncli.layers.kinds.basic import MAX_WIDTH
-from cnncli.layers.summary import LayerRow, summarize
+from cnncli.layers.summary import Summary, summarize
 from cnncli.runs.folder import Run
 from cnncli.runs.model import find_model
 from cnncli.runtime.errors import UserError
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Classes = int | Sequence[str] | None
 
 
-def summary(config: ConfigSource, classes: Classes = None, *, overrides: Overrides = ()) -> list[LayerRow]:
+def summary(config: ConfigSource, classes: Classes = None, *, overrides: Overrides = ()) -> Summary:
     """Each layer's output shape and cost. No weights are allocated.
 
     Args:

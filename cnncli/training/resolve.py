@@ -16,6 +16,7 @@ from cnncli.config.loading import ConfigSource, DataSource
 from cnncli.config.schema import Config, Settings
 from cnncli.layers import stack
 from cnncli.runs.folder import Run
+from cnncli.runs.model import Model
 from cnncli.runtime.errors import UserError, listed
 from cnncli.support.progress import log
 from cnncli.support.text import command
@@ -45,11 +46,12 @@ class Setup(Generic[Kind]):
 
     def __init__(self, document: Document, config: Kind, manifest: "Manifest | None" = None) -> None:
         self.document, self.config, self._manifest = document, config, manifest
+        self.known: Sequence[str] = ()  # the classes of the run that goes on, which the data is read to match
 
     @property
     def manifest(self) -> "Manifest":
         if self._manifest is None:
-            self._manifest = self.scan()
+            self._manifest = self.scan(self.known)
         return self._manifest
 
     def scan(self, known: Sequence[str] = (), options: Data | None = None) -> "Manifest":
@@ -100,6 +102,8 @@ def chosen_for(
     from cnncli.training.auto import choose, survey
 
     of_model = {key: value for key, value in changes.items() if _is_of_model(key)}
+    if isinstance(of_model.get("model.0.pretrained"), str):  # a bare name leaves the layer's other options alone
+        of_model = {"model.0.pretrained.name": of_model.pop("model.0.pretrained"), **of_model}
     backbone = loading.backbone_named(of_model)
     scratch = scratch or ("model" in of_model and not backbone)
     with given.locating():
@@ -115,7 +119,8 @@ def grown_from(earlier: Run, source: ConfigSource | None, changes: Changes) -> S
         raise UserError(f"--from needs a run's folder with a model and its split.csv, and {earlier} is not one.")
     changes = {"train.start_from": os.fspath(earlier), **changes}
     if source is not None and loading.is_config(source):
-        return _checked(loading.read(source, changes))
+        setup = _checked(loading.read(source, changes))
+        return setup.with_config(_with_backbone_of(loading.load_config(earlier.config_file), setup.config))
     document = loading.read(earlier.config_file, {"train.precision": "auto"})  # this may be another machine
     data = document.values["data"]
     for key in (
@@ -148,13 +153,13 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
         for section, keys in (("data", ["size", "background"]), ("train", _SETTLED_AT_START))
     }
     config = wanted.config.changed(**left_open).model_copy(update={"sweep": None})
-    if config.backbone and stored.backbone:
-        settled = {key: getattr(stored.backbone, key) for key, value in config.backbone if value == "auto"}
-        config = config.model_copy(update={"model": [config.backbone.model_copy(update=settled), *config.model[1:]]})
+    config = _with_backbone_of(stored, config)
     if (changed := differences(stored, config, _MAY_CHANGE)) and run.checkpoint_file.exists():
         what = "layers" if changed.startswith("model.") else "settings"
         raise UserError(f"{run} cannot resume with other {what} ({changed}). Start a new run instead.")
-    return wanted.with_config(config)
+    setup = wanted.with_config(config)
+    setup.known = Model.of_run(run).classes if run.model_file.exists() else []
+    return setup
 
 
 def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> str:
@@ -170,6 +175,13 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> str:
         and not key.endswith(".module.folder")
     ]
     return listed((f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys), 3)
+
+
+def _with_backbone_of(stored: Config, config: Config) -> Config:
+    """The config, with what it leaves to `auto` in its backbone as a `stored` run has chosen it."""
+    if not (config.backbone and stored.backbone):
+        return config
+    return config.model_copy(update={"model": [config.backbone.settled_as(stored.backbone), *config.model[1:]]})
 
 
 def _is_of_model(key: str) -> bool:

@@ -80,7 +80,7 @@ class Trainer:
 
     def record_head(self, head: FittedHead) -> None:
         """Count the head that was fitted on the frozen backbone as epoch 0."""
-        self.state.out_of_fold, self.state.stopped_early = head.out_of_fold, not head.leaves_time
+        self.state.stopped_early = not head.leaves_time
         self._end_epoch(self.network, head.record, head.val_logits, head.temperature)
 
     def fit(self, on_epoch: OnEpoch | None = None) -> None:

@@ -25,6 +25,7 @@ OUTPUTS = {
     ("sweep", "--out"): ("sweep config.yaml --trials 1 --out {}", ""),
     ("init", "--out"): ("init d --scratch --out {}", ".yaml"),
     ("preview", "--out"): ("preview config.yaml --out {}", ".png"),
+    ("summary", "--out"): ("summary config.yaml --out {}", ".svg"),
     ("check", "--out"): ("check d --no-labels --out {}", ".html"),
     ("check", "--exclude-list"): ("check d --no-labels --exclude-list {}", ".txt"),
     ("evaluate", "--csv"): ("evaluate d --csv {}", ".csv"),
@@ -33,6 +34,7 @@ OUTPUTS = {
     ("similar", "--out"): ("similar d/0.png --out {}", ".png"),
     ("export", "--out"): ("export --images d --out {}", ".onnx"),
     ("export", "--bundle"): ("export --images d --bundle {}", ""),
+    ("predict", "--embeddings"): ("predict d --embeddings {}", ".npz"),
     ("predict", "--copy-to"): ("predict d --copy-to {}", ""),
 }
 INPUT_OPTIONS = {"--model", "--from", "--images", "--in", "--teacher"}
@@ -72,7 +74,9 @@ def test_no_output_option_changes_an_input_or_a_foreign_file(desk, option):
         for name in ("config.yaml", "split.csv", "report.html", "model.onnx", "README.md", "cat/0.png"):
             (foreign / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy("config.yaml", foreign / name)
-    read = Path("runs/pets/model.safetensors" if option[0] in ("export", "explain", "similar") else "d/labels.csv")
+    read = Path(
+        "runs/pets/model.safetensors" if option[0] in ("export", "explain", "similar", "predict") else "d/labels.csv"
+    )
     os.link(read, alias := Path(f"alias{suffix}"))  # an input, under a name that the option accepts
     before, adds_copies = tree(), option[1] == "--copy-to"
     has_force = "--force" in cnn(option[0], "--help").stdout
