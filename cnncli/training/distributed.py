@@ -15,6 +15,8 @@ from cnncli.runtime.errors import CnnError
 
 Value = TypeVar("Value")
 
+_GREETING_SECONDS = 60
+
 
 class ProcessGroup:
     """One process alone. Only the main process writes and prints."""
@@ -60,6 +62,14 @@ class DistributedGroup(ProcessGroup):
         self.rank, self.size = rank, size
         # All waiting is done on this group, whose patience outlasts the building of any cache.
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(days=7))
+        try:
+            distributed.monitored_barrier(timeout=timedelta(seconds=_GREETING_SECONDS))
+        except RuntimeError as error:  # or a blocked connection would look like that patience
+            distributed.destroy_process_group()
+            raise CnnError(
+                f"The processes met, but their messages did not arrive in {_GREETING_SECONDS} s. Check the firewall, "
+                "or name the network interface in GLOO_SOCKET_IFNAME."
+            ) from error
         self.gradients: Any = (
             distributed.new_group(backend="nccl") if device.type == "cuda" and distributed.is_nccl_available() else None
         )
