@@ -1,9 +1,13 @@
 """Laying one thumbnail over another, and measuring how well their fine detail agrees."""
 
+from functools import cache
+
 import numpy as np
 
 from cnncli.data.related.search import WARPS, Search
 from cnncli.data.related.thumbnails import SIDE, detail, disc, in_chunks, orientations, warped
+
+_KEPT = 0.8
 
 
 class Aligner:
@@ -29,11 +33,9 @@ class Aligner:
         """The same for each row with its row of `others`, as they lie. This is far quicker, and seldom higher."""
 
         def measure(part: slice) -> np.ndarray:
-            one, other = (
-                self._fine[side].reshape(*side.shape, -1).astype(np.float32)
-                for side in (rows[part, None], others[part])
-            )
-            return _correlation(one, other)
+            flat, inside = self._fine.reshape(len(self._fine), -1), disc(SIDE)[0]
+            one, other = (flat[at].take(inside, axis=-1).astype(np.float32) for at in (rows[part, None], others[part]))
+            return _correlation(one, other, SIDE)
 
         return in_chunks(measure, len(rows), 64)
 
@@ -61,8 +63,21 @@ def _align(fixed: np.ndarray, moving: np.ndarray, warps: np.ndarray, steps: int)
         step = inverse @ (jacobian @ ((values - target) * overlap)[..., None])
         warps = warps - warps[:, :, :2] @ step.reshape(count, 2, 3)
     values, overlap = warped(moving, warps)
-    return warps, _correlation(values * overlap, target * overlap) * (overlap.mean(axis=1) > 0.6)
+    return warps, _correlation(values * overlap, target * overlap, side) * (overlap.mean(axis=1) > 0.6)
 
 
-def _correlation(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return np.vecdot(one, other) / np.sqrt(np.vecdot(one, one) * np.vecdot(other, other) + 1)
+def _correlation(one: np.ndarray, other: np.ndarray, side: int) -> np.ndarray:
+    """Over the disc, without the fifth of it that differs most, where something may have moved or been covered."""
+    blocks = _blocks(side)
+    both, first, second = (one * other) @ blocks, (one * one) @ blocks, (other * other) @ blocks
+    misfit, last = first + second - 2 * both, int(_KEPT * blocks.shape[1])
+    kept = (misfit <= np.partition(misfit, last)[..., last, None]) * (blocks > 0).sum(axis=0)
+    return (both * kept).sum(axis=-1) / np.sqrt((first * kept).sum(axis=-1) * (second * kept).sum(axis=-1) + 1)
+
+
+@cache
+def _blocks(side: int) -> np.ndarray:
+    """The matrix (disc, blocks) that averages over each block of 4 by 4 pixels."""
+    y, x = np.divmod(disc(side)[0], side)
+    block = np.unique(y // 4 * side + x // 4, return_inverse=True)[1]
+    return (np.eye(block.max() + 1) / np.bincount(block)).astype(np.float32)[block]

@@ -21,7 +21,7 @@ _NEAR, _FAR = range(2)
 _NEAR_RANK, _FAR_SHARE = 14, 0.3  # how far down the list of all images, by nearness, the strangers are
 _SAMPLE = 64
 _SHORTEST_SERIES = 8
-_LEAST_AGREEMENT, _LEAST_COARSE_AGREEMENT = 0.5, 0.55
+_LEAST_AGREEMENT, _LEAST_COARSE_AGREEMENT = 0.6, 0.6
 _ROUNDS = 12
 _MANY_IMAGES = 5000  # above this, each is compared with fewer others
 _MOST_OVERALL, _MOST_AT_ONE_PIXEL = 0.12, 0.5  # between two copies' thumbnails, as shares of their contrast
@@ -44,7 +44,7 @@ def find_links(thumbnails: np.ndarray, wanted: int | None = None) -> np.ndarray:
 
 def _bar(usual: np.ndarray) -> np.ndarray:
     """What a pair must reach where strangers reach `usual`. Both are Fisher's z of a correlation."""
-    return 0.42 + 1.15 * usual + 0.35 * usual**2
+    return 0.5 + 1.15 * usual + 0.25 * usual**2
 
 
 class _Linker:
@@ -143,7 +143,7 @@ class _Linker:
             if aligned:
                 strangers = strangers[:, : None if self._is_thorough else 2]
                 found = self._aligner.agreement(_pairs(new, strangers))
-                known[new] = _fisher(found).reshape(strangers.shape).mean(axis=1)
+                known[new] = np.median(_fisher(found).reshape(strangers.shape), axis=1)  # one may be a relative
             else:
                 known[new] = np.sort(_fisher(self._aligner.agreement_in_place(new, strangers)))[:, -2:].mean(axis=1)
         return known[rows]

@@ -8,7 +8,8 @@ import numpy as np
 from cnncli.data.related.thumbnails import detail, disc, in_chunks, orientations, warped
 from cnncli.runtime.parallel import map_ahead
 
-_NEIGHBOURS, _SIDE = 32, 10
+_SIDE = 10
+_SHORTLIST, _NEIGHBOURS = 128, 32  # chosen as they lie, and kept of those after trying every pose
 _MOST_FOR_ALL_PAIRS = 5000 * 5000
 _TREES, _BRANCHES, _LEAF = 3, 24, 512
 
@@ -38,7 +39,8 @@ class Search:
 
     def nearest(self, rows: np.ndarray) -> np.ndarray:
         """`width` other rows for each of these rows, the nearest first."""
-        count, wanted = len(self._vectors), self.width
+        count, is_small = len(self._vectors), len(rows) * len(self._vectors) <= _MOST_FOR_ALL_PAIRS
+        wanted = min(_SHORTLIST, count - 1) if is_small else self.width
         found, best = np.zeros((len(rows), wanted), np.int32), np.full((len(rows), wanted), -3, np.float32)
         place = np.full(count, -1)
         place[rows] = np.arange(len(rows))
@@ -47,6 +49,7 @@ class Search:
             queries, leaf = job
             at, column = place[queries], np.searchsorted(leaf, found[place[queries]]).clip(max=len(leaf) - 1)
             similarity = self.similarity(queries, leaf)
+            similarity[np.abs(queries[:, None] - leaf) == 1] = 2  # the next file is always worth a closer look
             similarity[np.arange(len(queries)), np.searchsorted(leaf, queries)] = -4
             known = np.where(leaf[column] == found[at], -4, best[at])  # those in this leaf must not be listed twice
             scores = np.hstack([known, similarity])
@@ -60,13 +63,14 @@ class Search:
                 queries = leaf[place[leaf] >= 0]
                 yield from ((queries[start : start + 64], leaf) for start in range(0, len(queries), 64))
 
-        for leaves in [[np.arange(count)]] if len(rows) * count <= _MOST_FOR_ALL_PAIRS else self._partitions():
+        for leaves in [[np.arange(count)]] if is_small else self._partitions():
             list(map_ahead(improve, jobs(leaves)))
 
         def by_best_pose(part: slice) -> np.ndarray:
-            return np.take_along_axis(found[part], np.argsort(-self._by_pose(rows[part], found[part]).max(axis=2)), 1)
+            order = np.argsort(-self._by_pose(rows[part], found[part]).max(axis=2))
+            return np.take_along_axis(found[part], order[:, : self.width], 1)
 
-        return in_chunks(by_best_pose, len(rows), 64)
+        return in_chunks(by_best_pose, len(rows), 32)
 
     def similarity(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         """The cosine (rows, others) in the orientation that fits best."""
