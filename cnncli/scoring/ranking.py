@@ -59,8 +59,8 @@ class Ranking:
         # An image also moves the precision at every positive that is ranked below it.
         lowering, raising = (np.cumsum(self._positives * part / said) for part in (precision, 1 - precision))
         influence = self._by_group((precision - value + raising) / positives, -lowering / positives)
-        # Each positive counts itself among the hits above it, which flatters a class that has few.
-        optimism = float(self._positives @ ((1 - precision) / said) / positives)
+        # Each positive counts its own group among the hits above it, which flatters a class that has few.
+        optimism = float(self._positives @ ((1 - precision) / said) / self._groups)
         return Figure(value, influence, self._groups, optimism=optimism)
 
     def roc(self) -> Roc:
