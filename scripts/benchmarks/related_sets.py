@@ -90,3 +90,13 @@ def tile_shots(root: Path) -> list[list[Path]]:
             tiles[-1].append(numbered[exposure, number])
             previous = exposure
     return tiles
+
+
+def pair_recall(found: np.ndarray, truth: np.ndarray) -> float:
+    """The share of the truly related pairs that are in one of the groups found."""
+
+    def pairs(*ids: np.ndarray) -> int:
+        sizes = np.unique(np.column_stack(ids), axis=0, return_counts=True)[1]
+        return int(sizes @ (sizes - 1))
+
+    return pairs(found, truth) / pairs(truth)
