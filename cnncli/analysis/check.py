@@ -1,7 +1,7 @@
 """Finding what is wrong with a data set, without a trained model and without changing a file."""
 
-import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,11 +16,14 @@ from cnncli.data.fitting import load_fitted
 from cnncli.data.groups import Groups, find_groups
 from cnncli.data.images import Images
 from cnncli.data.manifest import Sample, encode, sorted_classes
+from cnncli.data.reading import Reading
 from cnncli.data.signatures import for_thumbnails, signatures_of
 from cnncli.data.splits import joined, members
 from cnncli.layers.options import pair
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.pixels import Preprocessing, Source, load
+from cnncli.runtime.task import make_task
+from cnncli.scoring.display import Displayed
 from cnncli.support.text import counted, printable
 from cnncli.training.resolve import Setup, data_only, resolve
 
@@ -49,27 +52,34 @@ class Finding:
     leave_out: list[str] = field(default_factory=list)  # those of `paths` that training is better without
 
 
-@dataclass(frozen=True)
-class Checkup:
+@dataclass(frozen=True, repr=False)
+class Checkup(Displayed):
     images: int
     classes: dict[str, int]
     findings: list[Finding]
     notes: list[str]
     related: list[list[str]]  # the paths in each group that is more than copies, the largest first
+    reading: Reading
     preprocessing: Preprocessing  # these two are for showing the images
     sources: dict[str, Source]  # of those that are no files, by name
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("preprocessing", "sources")}
+        plain = {key: getattr(self, key) for key in ("images", "classes", "findings", "notes", "related")}
+        return plain | {"reading": self.reading.to_json()}
+
+    def table(self) -> list[Sequence[object]]:
+        return [("class", "images"), *self.classes.items()]
 
     def sentences(self) -> list[str]:
         counts = Counter(finding.kind for finding in self.findings)
         found = [f"{title.capitalize()}: {counts[kind]:,}" for kind, (title, _) in KINDS.items() if counts[kind]]
-        checked = f"Checked {counted(self.images, 'image')} in {counted(len(self.classes), 'class')}."
+        kinds = f"in {counted(len(self.classes), 'class')}" if self.classes else "without labels"
+        checked = f"Checked {counted(self.images, 'image')} {kinds}."
         if self.related:
             groups = f"{sum(map(len, self.related)):,} related images form {counted(len(self.related), 'group')}"
             checked += f" {groups}, which no automatic split parts."
-        return [checked, *(found or ["Nothing is wrong with them."]), *self.notes]
+        sound = "The images that were read are sound." if self.reading.unused else "Nothing is wrong with them."
+        return [checked, *(found or [sound]), *self.reading.not_used(), *self.notes]
 
     def page(self, title: str) -> str:
         """The findings as HTML, with thumbnails."""
@@ -99,18 +109,21 @@ def check(source: ConfigSource, *, overrides: Overrides = (), labels: bool = Tru
         device: auto, cpu, cuda, cuda:N or mps.
     """
     changes = loading.parse_overrides(overrides)
-    is_data = isinstance(source, str | os.PathLike) and not loading.is_config(source)
+    is_data = not loading.is_config(source)
     setup: Setup[Settings] = data_only(source, changes) if is_data else resolve(source, changes)  # type: ignore[arg-type]
-    samples, data = setup.manifest.labelled, setup.config.data
-    training_task(setup.manifest)  # refuses what training would
+    manifest, data = setup.manifest, setup.config.data
+    samples, is_heap = manifest.labelled or manifest.samples, not manifest.labelled
+    if not is_heap:
+        training_task(manifest)  # refuses what training would
     images = load_fitted(samples, for_thumbnails(data.preprocessing(PHOTO_SIZE)), data)
     readable = np.setdiff1d(np.arange(len(samples)), list(images.errors))
     classes = sorted_classes(label for sample in samples for label in sample.labels)
-    encoded = encode(samples, task := setup.manifest.task(classes))
+    task = make_task(classes, manifest.multi_label or is_heap)  # a heap's images show none of no labels
+    encoded = encode(samples, task)
     counts = dict(zip(classes, task.counts(encoded[readable]).tolist(), strict=True))
     is_divided = np.isin(np.arange(len(samples)), readable) & [sample.split == "train" for sample in samples]
     signatures = signatures_of(images, named_groups(samples, data))
-    groups = find_groups(signatures, strata=np.where(is_divided, task.strata(encoded), -1))
+    groups = find_groups(signatures, strata=None if is_heap else np.where(is_divided, task.strata(encoded), -1))
     if not data.related:  # copies are still worth knowing of
         groups = replace(groups, group_id=joined(groups.copy_id, signatures["group"]))
 
@@ -140,7 +153,7 @@ def check(source: ConfigSource, *, overrides: Overrides = (), labels: bool = Tru
     findings.sort(key=lambda finding: list(KINDS).index(finding.kind))
     related.sort(key=len, reverse=True)
     sources = {sample.path: sample.image for sample in samples if sample.image is not None}
-    return Checkup(len(samples), counts, findings, notes, related, images.preprocessing, sources)
+    return Checkup(len(samples), counts, findings, notes, related, manifest.reading, images.preprocessing, sources)
 
 
 def _plural(ids: np.ndarray) -> list[np.ndarray]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from cnncli.analysis.evaluate import DataSource, samples_in, score_run
+from cnncli.analysis.evaluate import samples_in, score_run
 from cnncli.config import loading
-from cnncli.config.loading import Overrides
+from cnncli.config.loading import DataSource, Overrides
 from cnncli.data.groups import Exposure
 from cnncli.data.manifest import Sample, sorted_classes
 from cnncli.runs.answers import read_answers
@@ -21,7 +21,7 @@ from cnncli.support.text import counted
 
 
 def compare(
-    a: ModelSource, b: ModelSource, data: DataSource = None, *, overrides: Overrides = (), device: str = "auto"
+    a: ModelSource, b: ModelSource, data: DataSource | None = None, *, overrides: Overrides = (), device: str = "auto"
 ) -> Comparison:
     """Score two models on the same images that neither has seen, and give the paired difference: b less a.
 

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cnncli.config import loading
-from cnncli.config.loading import Overrides
+from cnncli.config.loading import DataSource, Overrides
 from cnncli.data.dataset import may_score_samples
 from cnncli.data.groups import Groups, find_groups
 from cnncli.data.images import Decoded, decode_all, facts_of, load_images
 from cnncli.data.manifest import SPLITS, Sample, encode, split_named
+from cnncli.data.reading import TableSettings
 from cnncli.data.signatures import are_among, for_thumbnails, is_too_small, signatures, signatures_of
-from cnncli.data.sources import TABLE_KEYS, scan
+from cnncli.data.sources import READING_KEYS, scan
 from cnncli.runs.answers import OUT_OF_FOLD_NOTE, read_answers
 from cnncli.runs.folder import Run
 from cnncli.runs.lineage import learnt_splits, read_lineage
@@ -31,16 +32,14 @@ from cnncli.support.progress import log
 from cnncli.support.text import counted
 from cnncli.training.resolve import Changes, data_only
 
-DataSource = str | os.PathLike[str] | None
-
 
 def evaluate(
-    data: DataSource = None,
+    data: DataSource | None = None,
     *,
     model: ModelSource = None,
     split: str | None = None,
     overrides: Overrides = (),
-    min_confidence: float = 0.0,
+    min_confidence: float | None = None,
     thresholds: Thresholds = None,
     tta: bool = False,
     device: str = "auto",
@@ -50,7 +49,7 @@ def evaluate(
     The result's `scores` leave out images that the model was trained on, and those related to them.
 
     Args:
-        data: A folder or table of labelled images.
+        data: A folder or table of labelled images, several, or arrays as `train` takes them.
         model: A run, a model file or a loaded model; by default the newest finished run.
         split: train, val or test.
         overrides: The `data.` settings that say how to read `data`.
@@ -58,7 +57,7 @@ def evaluate(
         device: auto, cpu, cuda, cuda:N or mps.
     """
     found, changes = find_model(model, device), loading.parse_overrides(overrides)
-    rules = found.card.task.rules(min_confidence, thresholds)
+    rules = found.rules(min_confidence, thresholds)
     if split is not None and not (split := split_named(split)):
         raise UserError("--split takes train, val or test.")
     if data is not None:
@@ -112,7 +111,8 @@ def score_run(
 
     notes, place = [], {line.hash: row for row, line in enumerate(lines)}
     hashes, recorded = found["hash"].astype(str).tolist(), {line.path: line.hash for line in lines}
-    if changed := sum(recorded.get(path, now) != now for path, now in zip(evaluation.paths, hashes, strict=True)):
+    files = [(sample.path, now) for sample, now in zip(evaluation.samples, hashes, strict=True) if sample.image is None]
+    if changed := sum(recorded.get(path, now) != now for path, now in files):
         notes.append(f"{counted(changed, 'file')} changed since the model was trained.")
         log.warning(notes[-1])
     if lines[0].group_id and all(now in place for now in hashes):
@@ -132,6 +132,8 @@ def score_run(
             held_out = knowing(["train"]) if name == "val" else groups.take(rows).forgetting()
             return _out_of_fold(evaluation, run, found["hash"], held_out, tta)
         return evaluation
+    if not lines[0].group_id:
+        notes.append("The run is from an earlier version, so images that are only related to its own count as new.")
     lineage = read_lineage(run)
     groups = find_groups(found, lineage).knowing(are_among(facts, lineage))
     return replace(evaluation, groups=groups, notes=tuple(notes))
@@ -192,29 +194,37 @@ def _answer(predictor: Predictor, samples: list[Sample], name: str, tta: bool, l
     return _Answered(evaluation, np.concatenate(facts), np.concatenate(found))
 
 
-def samples_in(
-    data: str | os.PathLike[str], model: Model, changes: Changes, split: str | None = None
-) -> tuple[str, list[Sample]]:
+def samples_in(data: DataSource, model: Model, changes: Changes, split: str | None = None) -> tuple[str, list[Sample]]:
     """A name for the images of `data` to score a `model` on, and their samples: of this `split`, or the likeliest.
 
     `changes` are the settings that say how to read it.
     """
-    allowed = (*TABLE_KEYS, "task", "exclude", "group", "related")
+    allowed = (*READING_KEYS, "task", "exclude", "group", "related")
     if wrong := [key for key in changes if key.removeprefix("data.") not in allowed]:
         raise UserError(f"--set {wrong[0]}: here it takes only the data keys that say how to read labels.")
     given = data_only(data, {"data.task": model.card.task.name, **changes})
-    options = given.config.data
-    if model.run and (own := loading.load_config(model.run.config_file).data).path == options.path:
-        options = options.model_copy(update={key: getattr(options, key) or getattr(own, key) for key in TABLE_KEYS})
+    options, trained = given.config.data, None
+    if run := model.run:
+        own, table = loading.load_config(run.config_file).data, run.result.get("table") if run.is_finished else None
+        trained = TableSettings(**table) if table else TableSettings.of(own)
+        if own.path == options.path:
+            unset = [key for key in (*READING_KEYS, "group") if key not in options.model_fields_set]
+            options = options.model_copy(update={key: getattr(own, key) for key in unset})
+    is_in_memory = bool(given.document.in_memory)
     with given.locating():
-        samples = scan(options, model.classes).labelled
+        samples = (
+            given.scan(model.classes, options) if is_in_memory else scan(options, model.classes, trained)
+        ).labelled
+    name = os.fspath(data) if isinstance(data, str | os.PathLike) else "arrays" if is_in_memory else "the data"
+    if not samples:
+        raise UserError(f"{name} has no labelled images. `cnn predict` labels them.")
     is_whole = all(sample.split == "train" for sample in samples)
     if is_whole and not split:
-        return split_named(Path(data).name) or os.fspath(data), samples
+        return split_named(Path(name).name) or name, samples
     if is_whole and model.run and (lines := read_split(model.run)):
         splits = {line.path: line.split for line in lines}  # the data has no splits but those that the run drew
         samples = [sample._replace(split=splits[sample.path]) for sample in samples if sample.path in splits]
-    return _pick(samples, split, os.fspath(data))
+    return _pick(samples, split, name)
 
 
 def _pick(samples: list[Sample], split: str | None, owner: str) -> tuple[str, list[Sample]]:

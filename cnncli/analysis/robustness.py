@@ -81,7 +81,7 @@ def robustness(evaluation: Evaluation, predictor: Predictor, tta: bool = False) 
     found: dict[tuple[str, float], list[np.ndarray]] = {
         (name, amount): [] for name, change in CHANGES.items() for amount in set(change.amounts) - {change.neutral}
     }
-    decoded = decode_all([evaluation.paths[row] for row in rows], card.preprocessing, "Robustness")
+    decoded = decode_all([evaluation.samples[row].source for row in rows], card.preprocessing, "Robustness")
     for batch in batched(decoded, predictor.engine.batch_size):
         images = as_images(np.stack([np.asarray(image.pixels) for image in batch]))
         changed = [as_pixels(CHANGES[name].apply(images, torch.full((len(batch),), float(n)))) for name, n in found]

@@ -78,7 +78,7 @@ def cross_validate(
         folder = None if out is None else Path(out)
         changes = loading.parse_overrides(overrides)
         if resume and folder and Run(folder).parts_file.exists() and not loading.is_config(source):
-            source, changes = Run(folder).config_file, {"data.path": source, **changes}  # as it was chosen then
+            source, changes = folder, {"data.path": source, **changes}  # as it was chosen then
         setup = resolve(source, changes, device)
         if setup.config.train.start_from:
             raise UserError("An earlier run has trained on the folds' test images. Remove train.start_from.")

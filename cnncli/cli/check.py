@@ -10,6 +10,7 @@ from cnncli.cli.options import (
     Force,
     ListFormat,
     SetData,
+    one_or_several,
 )
 from cnncli.cli.printing import say, say_csv, say_json
 from cnncli.runs.folder import RUNS
@@ -21,7 +22,7 @@ _MOST_IN_THE_TERMINAL = 3
 
 
 def check(
-    source: Annotated[str, typer.Argument(metavar="DATA", help="A folder or table of images, or a config.")],
+    sources: Annotated[list[str], typer.Argument(metavar="DATA...", help="Folders or tables of images, or a config.")],
     labels: Annotated[bool, typer.Option(help="Look for wrong labels, which takes a pretrained model.")] = True,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page of thumbnails.")] = RUNS / "check.html",
     exclude_list: Annotated[
@@ -37,8 +38,8 @@ def check(
     listing = Output(exclude_list, "exclude list", force) if exclude_list else None
     from cnncli.analysis.check import KINDS, check
 
-    found = check(source, overrides=set_ or (), labels=labels, device=device)
-    write_all({page: found.page(f"Check of {source}")} | ({listing: found.exclude_list()} if listing else {}))
+    found = check(one_or_several(sources), overrides=set_ or (), labels=labels, device=device)
+    write_all({page: found.page(f"Check of {listed(sources)}")} | ({listing: found.exclude_list()} if listing else {}))
     if form is ListFormat.json:
         say_json({**found.to_json(), "page": out})
     elif form is ListFormat.csv:

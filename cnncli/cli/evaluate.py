@@ -102,4 +102,6 @@ def _outputs(
 def _is_rows_file(content: bytes) -> bool:
     """By its header. A spreadsheet that saved it again has changed the ends of its lines."""
     header = content.partition(b"\n")[0]
-    return header.startswith(b"path,label,predicted,correct,seen_in_training,") and header.endswith(b",error")
+    return header.startswith(b"path,label,predicted,correct,seen_in_training,") and header.endswith(
+        (b",error", b",counted,group")
+    )

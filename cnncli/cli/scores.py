@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING
 
 from cnncli.scoring.evaluation import Evaluation
-from cnncli.scoring.intervals import Interval
-from cnncli.scoring.metrics import most_confused, rarer_class
+from cnncli.scoring.metrics import most_confused, rarer_class, with_interval
 from cnncli.support.text import counted, table
 
 if TYPE_CHECKING:
@@ -20,26 +19,14 @@ def evaluation_text(evaluation: Evaluation, by_threshold: list[str] | None) -> s
     scores, classes = evaluation.scores, evaluation.classes
     overall = [f"macro F1 {scores.macro_f1:.1%}", f"calibration error {scores.calibration_error:.1%}"]
     if scores.auc is not None:
-        overall.insert(0, f"AUC {_with_interval(scores.auc, scores.auc_interval)}")
+        overall.insert(0, f"AUC {with_interval(scores.auc, scores.auc_interval)}")
     if scores.map is None:
         overall.insert(
-            0, f"balanced accuracy {_with_interval(scores.balanced_accuracy, scores.balanced_accuracy_interval)}"
+            0, f"balanced accuracy {with_interval(scores.balanced_accuracy, scores.balanced_accuracy_interval)}"
         )
-    rows = [
-        [
-            name,
-            f"{c.precision:.1%}" if c.answered else "-",
-            _with_interval(c.sensitivity, c.sensitivity_interval),
-            _with_interval(c.specificity, c.specificity_interval),
-            _with_interval(c.auc, c.auc_interval),
-            *(f"{value:.1%}" if c.support else "-" for value in (c.f1, c.average_precision)),
-            f"{c.support:,}",
-        ]
-        for name, c in scores.per_class.items()
-    ]
     parts = [
-        "\n".join([*evaluation.sentences(), f"Also: {', '.join(overall)}."]),
-        table([["class", "precision", "sensitivity (recall)", "specificity", "AUC", "F1", "AP", "images"], *rows]),
+        "\n".join([*evaluation.sentences(), f"Also: {', '.join(overall)}.", *evaluation.suggestions()]),
+        table(evaluation.table()),
     ]
     if evaluation.per_group:
         parts.append(_groups_text(evaluation))
@@ -60,21 +47,7 @@ def evaluation_text(evaluation: Evaluation, by_threshold: list[str] | None) -> s
 
 
 def comparison_text(found: "Comparison") -> str:
-    scores = found.a.scores
-    groups = f" in {counted(scores.groups, 'group')}" if scores.groups < scores.images else ""
-    sides = [
-        [letter, name, _with_interval(side.scores.main, side.scores.main_interval), f"{alone:,}"]
-        for letter, name, side, alone in zip(
-            "AB", found.names, (found.a, found.b), (found.only_a_right, found.only_b_right), strict=True
-        )
-    ]
-    test = "" if found.p_value is None else f" (sign test p = {found.p_value:.2g})"
-    parts = [
-        f"{found.a.split}, {counted(scores.images, 'image')}{groups} that neither model has seen:",
-        table([["", "model", found.a.task.measure, "right alone"], *sides], left=(0, 1)),
-        f"B less A is {found.sentence()}{test}.",
-        *found.a.qualifiers(),
-    ]
+    parts = [*found.sentences(), "", table(found.table(), left=(0, 1))]
     if found.disagreements:
         rows = [[each.path, each.label, each.a, each.b] for each in found.disagreements[:_MOST_LINES]]
         rest = "; --format json lists all" if len(found.disagreements) > _MOST_LINES else ""
@@ -117,7 +90,3 @@ def _groups_text(evaluation: Evaluation) -> str:
     if evaluation.by_group:
         lines.append(f"With one answer for each group: {evaluation.by_group.headline()}")
     return "\n".join(lines)
-
-
-def _with_interval(value: float | None, interval: Interval | None) -> str:
-    return f"{value:.1%} ({100 * interval[0]:.1f}-{100 * interval[1]:.1f})" if interval else "-"

@@ -14,6 +14,7 @@ from cnncli.data.images import Images
 from cnncli.data.layouts.folders import EXPECTED_LAYOUT
 from cnncli.data.manifest import SPLITS, Manifest, Sample, encode, sorted_classes
 from cnncli.data.origins import Origin, may_score
+from cnncli.data.reading import TableSettings
 from cnncli.data.signatures import NO_SIGNATURES, are_among, signatures_of
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.pixels import Preprocessing
@@ -45,6 +46,7 @@ class Dataset:
     ancestors: np.ndarray  # the signatures of all that earlier models were trained on
     groups: Groups  # with the exposure that the ancestors alone give
     rows: dict[str, np.ndarray]
+    table: TableSettings | None  # how the label table was read, if there is one
 
     @property
     def classes(self) -> list[str]:
@@ -82,7 +84,7 @@ def named_groups(samples: Sequence[Sample], data: Data) -> list[str | None]:
 
 def may_score_samples(samples: Sequence[Sample]) -> np.ndarray:
     """A mask of the `samples` that may be held out: all, unless a label file says that some were picked on purpose."""
-    origins = [getattr(sample, "origin", Origin.GIVEN) for sample in samples]
+    origins = [sample.origin for sample in samples]
     is_fair = may_score(origins)
     return is_fair if is_fair.any() else np.array([origin is Origin.CHOSEN for origin in origins])
 
@@ -116,7 +118,7 @@ def prepare(
     _Splitter(place, strata, groups, may_score_samples(samples), seed).split(data, images, earlier)
     rows = {name: np.flatnonzero(place == number) for number, name in enumerate(SPLITS)}
 
-    dataset = Dataset(samples, task, targets, images, signatures, earlier.ancestors, groups, rows)
+    dataset = Dataset(samples, task, targets, images, signatures, earlier.ancestors, groups, rows, manifest.table)
     _report_splits(dataset, data)
     return dataset
 

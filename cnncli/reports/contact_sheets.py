@@ -36,11 +36,10 @@ def encoded(image: Image.Image, kind: str = "png") -> bytes:
     return file.getvalue()
 
 
-def thumbnail(source: Source, side: int, reading: Preprocessing | tuple[float, float] | None = None) -> np.ndarray:
+def thumbnail(source: Source, side: int, preprocessing: Preprocessing) -> np.ndarray:
     """The whole picture in a square, as a viewer shows it. A file that cannot be read shows as a cross."""
-    reading = reading if isinstance(reading, Preprocessing) else Preprocessing(side, side, levels=reading)
     try:
-        return load(source, reading.thumbnail(side)).pixels
+        return load(source, preprocessing.thumbnail(side)).pixels
     except UnreadableImage:
         cross = np.eye(side, dtype=bool) | np.eye(side, dtype=bool)[::-1]
         return np.where(cross, 120, 235).astype(np.uint8)[..., None].repeat(3, 2)

@@ -12,7 +12,6 @@ from cnncli.scoring.verdict import judge
 
 def report_page(model: Model, evaluation: Evaluation, outcome: Outcome | None = None) -> str:
     """The page for a `model`'s `evaluation`. A run's own report leads with its `outcome`."""
-    from cnncli.nn.network import plan_card
     from cnncli.reports import pages
 
     card, run = model.card, model.run
@@ -22,6 +21,13 @@ def report_page(model: Model, evaluation: Evaluation, outcome: Outcome | None = 
         lead = pages.Lead(outcome.sentences(), outcome.verdicts)
     else:
         promised = Estimate.from_result(run.result) if run and run.is_finished else None
-        has_backbone = "pretrained" in card.layers[0]
-        lead = pages.Lead(evaluation.sentences(), judge(history, evaluation.scores, has_backbone, expected=promised))
-    return pages.report(name, evaluation, lead, card, summarize(plan_card(card)), history, config)
+        promised = promised if promised and promised.source != "test" else None
+        verdicts = judge(
+            history,
+            evaluation.scores,
+            "pretrained" in card.layers[0],
+            expected=promised,
+            has_shifted=evaluation.has_shifted,
+        )
+        lead = pages.Lead([*evaluation.sentences(), *evaluation.suggestions()], [] if evaluation.exposure else verdicts)
+    return pages.report(name, evaluation, lead, card, summarize(model.layers), history, config)

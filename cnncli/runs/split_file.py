@@ -12,6 +12,7 @@ import numpy as np
 from cnncli.data.dataset import Dataset
 from cnncli.data.groups import Groups
 from cnncli.data.manifest import SPLITS, Sample
+from cnncli.data.origins import Origin
 from cnncli.runs.folder import Run
 from cnncli.runtime.errors import UserError, listed
 from cnncli.support import files
@@ -40,7 +41,8 @@ class Line(NamedTuple):
 
     def sample(self, multi_label: bool) -> Sample:
         labels = tuple(json.loads(self.label)) if multi_label else (self.label,)
-        return Sample(self.path, labels, self.split, self.group or None, tuple(json.loads(self.uncertain or "[]")))
+        uncertain = tuple(json.loads(self.uncertain)) if self.uncertain else ()
+        return Sample(self.path, labels, self.split, self.group or None, uncertain, origin=Origin(self.origin))
 
 
 def write_split(run: Run, dataset: Dataset) -> None:
@@ -114,7 +116,7 @@ def _lines(dataset: Dataset) -> Iterator[Line]:
                 sample.group or "",
                 _EXPOSURES[groups.exposure[row]],
                 as_list(sorted(sample.uncertain)) if sample.uncertain else "",
-                getattr(sample, "origin", ""),
+                sample.origin,
             )
 
 

@@ -9,9 +9,11 @@ from cnncli.data.groups import Groups
 from cnncli.data.splits import joined
 from cnncli.runtime.engine import PROBABILITIES
 from cnncli.runtime.task import Task
+from cnncli.scoring.display import Displayed
 from cnncli.scoring.evaluation import Evaluation
 from cnncli.scoring.intervals import Difference, Grouping, difference, sign_test
-from cnncli.scoring.metrics import are_right, main_figure
+from cnncli.scoring.metrics import are_right, main_figure, with_interval
+from cnncli.support.text import counted
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,8 @@ class Disagreement:
     b: str
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Displayed):
     """`a` and `b` score the same images. The `difference` is b less a."""
 
     names: tuple[str, str]
@@ -53,6 +55,25 @@ class Comparison:
             "disagreements": [vars(each) for each in self.disagreements],
             "qualifiers": self.a.qualifiers(),
         }
+
+    def sentences(self) -> list[str]:
+        scores = self.a.scores
+        groups = f" in {counted(scores.groups, 'group')}" if scores.groups < scores.images else ""
+        test = "" if self.p_value is None else f" (sign test p = {self.p_value:.2g})"
+        return [
+            f"B less A is {self.sentence()}{test}.",
+            f"{self.a.split}, {counted(scores.images, 'image')}{groups} that neither model had seen.",
+            *self.a.qualifiers(),
+        ]
+
+    def table(self) -> list[list[object]]:
+        sides = zip(
+            "AB", self.names, (self.a.scores, self.b.scores), (self.only_a_right, self.only_b_right), strict=True
+        )
+        return [
+            ["", "model", self.a.task.measure, "right alone"],
+            *([letter, name, with_interval(s.main, s.main_interval), alone] for letter, name, s, alone in sides),
+        ]
 
     def sentence(self) -> str:
         low, high = self.difference.interval

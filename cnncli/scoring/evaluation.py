@@ -12,15 +12,26 @@ from cnncli.data.groups import Exposure, Groups
 from cnncli.data.manifest import Sample, encode
 from cnncli.data.origins import Origin
 from cnncli.data.splits import first_rows, members
-from cnncli.runtime.engine import PROBABILITIES, Outputs
+from cnncli.runtime.engine import PROBABILITIES, UNFAMILIAR, Outputs
 from cnncli.runtime.errors import listed
 from cnncli.runtime.task import Rules, Task
-from cnncli.scoring.intervals import Grouping
-from cnncli.scoring.metrics import Scores, are_right, by_threshold, known_labels, score
+from cnncli.scoring.display import Displayed
+from cnncli.scoring.intervals import Grouping, share_interval
+from cnncli.scoring.metrics import (
+    MinConfidence,
+    Scores,
+    are_right,
+    by_threshold,
+    known_labels,
+    min_confidences,
+    score,
+    with_interval,
+)
 from cnncli.scoring.ranking import Ranking, Roc
 from cnncli.support.text import counted, csv_line
 
-MOST_CLASSES_WITH_CURVES = 50
+_MOST_CLASSES_WITH_CURVES = 50
+_USUAL_UNFAMILIAR, _MANY_UNFAMILIAR = 0.02, 0.1  # shares: of a model's own kind of image, and of shifted data
 
 
 @dataclass(frozen=True)
@@ -33,8 +44,8 @@ class GroupScore:
     predicted: str  # from the mean of its images' probabilities
 
 
-@dataclass(frozen=True)
-class Evaluation:
+@dataclass(frozen=True, repr=False)
+class Evaluation(Displayed):
     """A model's answers on labelled images. `scores` has the figures, and `qualifiers` what they come with."""
 
     split: str
@@ -127,6 +138,51 @@ class Evaluation:
             probabilities, self.labels[first], self.task, self._decide(probabilities), self.groups.group_id[first]
         )
 
+    @cached_property
+    def unfamiliar(self) -> np.ndarray:
+        """Which images are unlike all training images. They are scored like the rest."""
+        return self.outputs.get(UNFAMILIAR, np.zeros(len(self.samples))) > 0
+
+    @property
+    def has_shifted(self) -> bool:
+        """Whether clearly more of the images are unfamiliar than among the model's own kind."""
+        is_many = self.unfamiliar.mean() > _MANY_UNFAMILIAR and self.unfamiliar.sum() > 2
+        return bool(is_many and share_interval(self.unfamiliar, self.groups.group_id)[0] > _USUAL_UNFAMILIAR)
+
+    @cached_property
+    def min_confidences(self) -> list[MinConfidence]:
+        """Settings for `--min-confidence`. There are none for multi-label, or from images that the model knows."""
+        rows = self.counted_rows
+        return (
+            []
+            if self.labels.ndim == 2 or self.exposure
+            else min_confidences(self.probabilities[rows], self.labels[rows])
+        )
+
+    def suggestions(self) -> list[str]:
+        return [
+            f"--min-confidence {each.min_confidence:g} gave {each.accuracy:.0%} right answers on these images, and "
+            f"left {each.unsure:.0%} of them unsure."
+            for each in self.min_confidences
+            if each.unsure
+        ]
+
+    def table(self) -> list[list[object]]:
+        """A row for each class."""
+        rows: list[list[object]] = [
+            ["class", "precision", "sensitivity (recall)", "specificity", "AUC", "F1", "AP", "images"]
+        ]
+        for name, c in self.scores.per_class.items():
+            spans = [
+                (c.sensitivity, c.sensitivity_interval),
+                (c.specificity, c.specificity_interval),
+                (c.auc, c.auc_interval),
+            ]
+            plain = [f"{value:.1%}" if c.support else "-" for value in (c.f1, c.average_precision)]
+            precision = f"{c.precision:.1%}" if c.answered else "-"
+            rows.append([name, precision, *(with_interval(*pair) for pair in spans), *plain, f"{c.support:,}"])
+        return rows
+
     def headline(self) -> str:
         scores = self.scores
         images = counted(scores.images, "unseen image" if self.including_seen and not self.exposure else "image")
@@ -140,7 +196,7 @@ class Evaluation:
             lines.append(f"Copies of one picture count once, which leaves out {counted(copies, 'image')}.")
         if unfair := len(self.samples) - len(self.fair_rows):
             lines.append(f"Left out {counted(unfair, 'image')} whose labels were not drawn at random.")
-        origins = {getattr(self.samples[row], "origin", Origin.GIVEN) for row in self.counted_rows}
+        origins = {self.samples[row].origin for row in self.counted_rows}
         if origins - {Origin.GIVEN, Origin.RANDOM}:
             lines.append("These images were picked for labelling, not drawn at random, so the score is biased.")
         in_series = self.task.multi_hot(self.labels[self.groups.is_cut]).any(axis=0)
@@ -154,6 +210,9 @@ class Evaluation:
         if scores.unsure:
             right = scores.accuracy * scores.images / max(1, scores.images - scores.unsure)
             lines.append(f"{scores.unsure:,} were unsure and count as wrong; {right:.1%} of the rest are right.")
+        if strange := int(self.unfamiliar.sum()):
+            shift = " That is far more than usual: the data has shifted." * self.has_shifted
+            lines.append(f"Unfamiliar to the model, and scored all the same: {counted(strange, 'image')}.{shift}")
         if self.skipped:
             lines.append(f"Left out {counted(len(self.skipped), 'unreadable image')}.")
         return [*lines, *self.notes]
@@ -211,6 +270,8 @@ class Evaluation:
             "seen_in_training": int(self.seen.sum()),
             "related_to_training": int(self.related.sum()),
             "copies": len(self._newest_rows) - len(self.counted_rows),
+            "unfamiliar": int(self.unfamiliar.sum()),
+            "min_confidence": [vars(each) for each in self.min_confidences],
             "qualifiers": self.qualifiers(),
             "classes": self.classes,
             **self.scores.to_json(),
@@ -220,7 +281,7 @@ class Evaluation:
                 found[name] = scores.to_json()
         if is_brief:
             return found
-        if by_threshold is None and len(self.classes) <= MOST_CLASSES_WITH_CURVES:
+        if by_threshold is None and len(self.classes) <= _MOST_CLASSES_WITH_CURVES:
             by_threshold = self.classes
         if by_threshold:
             found["thresholds"] = {name: self.thresholds(name) for name in by_threshold}

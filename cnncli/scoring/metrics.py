@@ -13,6 +13,7 @@ from cnncli.scoring.ranking import Ranking
 _CALIBRATION_BINS = 10
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 _RECALLS = (0.9, 0.95, 0.99)
+_WANTED_ACCURACIES, _CONFIDENCES = (0.95, 0.99), np.append(np.arange(100) / 100, [0.995, 0.999])
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class Bin:
     confidence: float
     accuracy: float
     count: int
+
+
+@dataclass(frozen=True)
+class MinConfidence:
+    accuracy: float  # of the answers that are still given
+    min_confidence: float
+    unsure: float  # the share of the images that get none
 
 
 @dataclass(frozen=True)
@@ -178,6 +186,28 @@ def known_labels(targets: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def rarer_class(scores: Scores) -> str:
     """Of two classes, the one that is usually to be caught."""
     return min(reversed(scores.per_class), key=lambda name: scores.per_class[name].support)
+
+
+def min_confidences(probabilities: np.ndarray, targets: np.ndarray) -> list[MinConfidence]:
+    """The least confidences from which 95% and 99% of these single-label answers are right, where any is."""
+    confidence, is_right = probabilities.max(axis=1), probabilities.argmax(axis=1) == targets
+    answered, right = (
+        len(values) - np.searchsorted(np.sort(values), _CONFIDENCES.astype(values.dtype))
+        for values in (confidence, confidence[is_right])
+    )
+    found = []
+    for accuracy in _WANTED_ACCURACIES:
+        # Fewer answers than would hold two mistakes cannot show that mistakes are this rare.
+        reached = np.flatnonzero((right >= accuracy * answered) & (answered >= round(2 / (1 - accuracy))))
+        if len(reached):
+            found.append(
+                MinConfidence(accuracy, float(_CONFIDENCES[reached[0]]), 1 - answered[reached[0]] / len(targets))
+            )
+    return found
+
+
+def with_interval(value: float | None, interval: Interval | None) -> str:
+    return f"{value:.1%} ({100 * interval[0]:.1f}-{100 * interval[1]:.1f})" if interval else "-"
 
 
 def span(interval: Interval) -> str:

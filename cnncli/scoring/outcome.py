@@ -33,7 +33,7 @@ class Outcome:
         for other in self.evaluations.values():
             if other is not leading:
                 lines += [other.headline(), *(f"  {line}" for line in other.qualifiers() if line not in lines)]
-        return lines
+        return [*lines, *leading.suggestions()]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -83,6 +83,7 @@ def conclude(
         interval=estimate.interval,
         expected=expected,
         on_half=on_half,
+        has_shifted=leading.has_shifted,
         split="test" if source == "test" else "validation",
     )
     if leading.exposure:

@@ -12,7 +12,7 @@ from cnncli.support.text import counted
 
 _FEW_GROUPS, _WIDE_INTERVAL = 15, 0.3
 _FEWEST_TO_JUDGE_A_CLASS = 3
-_WORTHWHILE_GAIN = 0.015
+_WORTHWHILE_GAIN, _LARGE_GAP = 0.015, 0.08
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ def judge(
     interval: Interval | None = None,
     expected: Estimate | None = None,
     on_half: Scores | None = None,
+    has_shifted: bool = False,
     split: str = "test",
 ) -> list[Verdict]:
     """The findings about a run, in order of importance.
@@ -40,6 +41,7 @@ def judge(
         interval: their main figure's, if it was widened.
         expected: where `scores` are a test's, the figures on held-out images from the training data.
         on_half: the figures of `expected`, or else of `scores`, after training on half as many images.
+        has_shifted: whether many of the scored images are unfamiliar to the model.
         split: what to call the images of `scores`.
     """
     stronger = (
@@ -47,7 +49,7 @@ def judge(
         if has_backbone
         else "more filters or layers under `model`, or a `pretrained` first layer"
     )
-    if expected and (shift := _shift(scores, expected, split)):
+    if shift := _shift(scores, expected, has_shifted, split):
         return [shift, *_weak_classes(scores)]  # the curves say nothing about images that they never saw
     interval = interval or scores.main_interval
     verdicts = [*_too_few(scores, interval), *_no_better(scores, interval, stronger), *_weak_classes(scores)]
@@ -63,13 +65,18 @@ def judge(
     ]
 
 
-def _shift(test: Scores, expected: Estimate, split: str) -> Verdict | None:
-    gap = expected.value - test.main
-    if gap < 0.08 or gap < hypot(test.main_interval[1] - test.main, expected.value - expected.interval[0]):
+def _shift(test: Scores, expected: Estimate | None, has_shifted: bool, split: str) -> Verdict | None:
+    signs = ["many are unfamiliar to the model"] * has_shifted
+    if expected:
+        by_chance = hypot(test.main_interval[1] - test.main, expected.value - expected.interval[0])
+        if expected.value - test.main > max(_LARGE_GAP, by_chance):
+            signs.insert(
+                0, f"the score is {test.main:.0%} on them, and {expected.value:.0%} on held-out training images"
+            )
+    if not signs:
         return None
     return Verdict(
-        f"The {split} images differ from the training images: the score is {test.main:.0%} on them, and "
-        f"{expected.value:.0%} on held-out training images.",
+        f"The {split} images differ from the training images: {'; '.join(signs)}.",
         f"Compare the two sets for camera, light, place and labelling. Train on some like the {split} images; "
         "`cnn evaluate --robustness` shows which changes the model is weak to.",
     )

@@ -1,7 +1,7 @@
 """The end of a run: the export, scores in full precision, the report, and the result that marks it finished."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from cnncli.runs.folder import Run
 from cnncli.runs.lineage import learnt_splits
 from cnncli.runs.model import Model, onnx_output
 from cnncli.runs.report import report_page
-from cnncli.runtime.engine import PROBABILITIES, Outputs
+from cnncli.runtime.engine import PROBABILITIES, UNFAMILIAR, Outputs
 from cnncli.runtime.errors import ExportFailed
 from cnncli.scoring.comparison import in_terms_of, paired
 from cnncli.scoring.evaluation import Evaluation
@@ -38,14 +38,14 @@ class Trained:
     device: str
     val_probabilities: np.ndarray | None  # the saved model's, if training has them in full precision
     parent: Model | None  # the model that it started from
+    val_unfamiliar: np.ndarray | None = None  # goes with `val_probabilities`, and with the head's held-out answers
 
 
-def finish_run(trained: Trained) -> None:
+def finish_run(trained: Trained, model: Model) -> None:
     from cnncli.reports import charts
     from cnncli.runs.board import Board
 
     run, dataset = trained.run, trained.dataset
-    model = Model.of_run(run, trained.device)
     rows = dataset.rows["val"] if len(dataset.rows["val"]) else dataset.rows["train"]
     try:
         onnx_output(run.onnx_file, force=True).write(
@@ -63,9 +63,9 @@ def finish_run(trained: Trained) -> None:
     _write_result(trained, outcome)
 
 
-def finish_part(trained: Trained, splits: Sequence[str] = ("val", "test")) -> None:
+def finish_part(trained: Trained, model: Model, splits: Sequence[str] = ("val", "test")) -> None:
     """For a fold or a sweep's trial, which need only their scores on these `splits`."""
-    outcome = _outcome(Model.of_run(trained.run, trained.device), trained, splits)
+    outcome = _outcome(model, trained, splits)
     if test := outcome.evaluations.get("test"):  # the folds' answers are pooled once all are done
         hashes = trained.dataset.images.facts["hash"][trained.dataset.rows["test"]]
         write_answers(trained.run, Answers(hashes, test.probabilities), TEST_ANSWERS)
@@ -102,6 +102,8 @@ def _evaluate(model: Model, trained: Trained, split: str, head: Answers | None) 
     else:
         batches = dataset.images.batches(rows, model.engine.batch_size)
         outputs = model.outputs_of_all(tracked(batches, f"Scoring {split}", len(rows)))
+    if split == "val" and trained.val_unfamiliar is not None:
+        outputs.setdefault(UNFAMILIAR, trained.val_unfamiliar)
     unreadable = [(dataset.samples[row], error) for row, error in dataset.images.errors.items()]
     skipped = {sample.path: error for sample, error in unreadable if sample.split == split}
     found = _evaluation(split, dataset, rows, outputs, dataset.groups_after_learning(learnt))
@@ -126,6 +128,8 @@ def _write_result(trained: Trained, outcome: Outcome) -> None:
     result |= outcome.to_json()
     if state.out_of_fold and best_epoch == 0:
         result.setdefault("out_of_fold", state.out_of_fold)
+    if table := trained.dataset.table:
+        result["table"] = asdict(table)
     if trained.parent:
         result["comparison"] = _compare(trained.parent, outcome)
         result["summary"].append(result["comparison"]["summary"])

@@ -47,7 +47,9 @@ class Job:
     processes: int = 1
 
 
-def launch(job: Job, finish: Callable[["Trained"], None] | None = None, on_epoch: "OnEpoch | None" = None) -> Run:
+def launch(
+    job: Job, finish: Callable[["Trained", Model], None] | None = None, on_epoch: "OnEpoch | None" = None
+) -> Run:
     """Train the job's run, unless it is complete. The main process then does `finish`, by default `finish_run`."""
     started = time.monotonic()
     with ExitStack() as held:
@@ -71,7 +73,7 @@ def launch(job: Job, finish: Callable[["Trained"], None] | None = None, on_epoch
         target = group.from_main(lambda: run.staged() if run.is_finished else run)
         with _explaining_failures(run), setup.locating():
             if trained := train_run(target, setup.config, setup.manifest, group, started, on_epoch):
-                (finish or finish_run)(trained)
+                (finish or finish_run)(trained, Model.of_run(trained.run, trained.device))
                 if target.is_staged:
                     run.promote()
         return run

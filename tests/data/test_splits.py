@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from helpers import STACK, folders, picture, save
 from PIL import Image
+from related_helpers import scene_of, shots
 
 from cnncli.config.loading import load_config
 from cnncli.data.dataset import prepare
@@ -65,3 +66,24 @@ def test_named_data_comes_through_torchvision(monkeypatch):
     monkeypatch.setattr("torchvision.datasets.FashionMNIST", Fake)
     dataset, paths = split("Fashion_MNIST", val=0)
     assert (dataset.classes, len(paths["train"]), len(paths["test"])) == (["0", "T-shirt or top"], 6, 2)
+
+
+def scenes_in(paths):
+    return {name: {scene_of(path) for path in members} for name, members in paths.items()}
+
+
+def test_related_images_straddle_no_split_or_fold_unless_that_is_turned_off(caplog):
+    shots("d", range(20))
+    with caplog.at_level("INFO", "cnncli"):
+        assert sorted(map(len, scenes_in(split("d", val=0.2, test=0.2)[1]).values())) == [4, 4, 12]
+    assert "60 related images form 20 groups" in caplog.text
+    folds = [scenes_in(split("d", fold=f"{number}/4")[1]) for number in range(1, 5)]
+    assert [sum(map(len, fold.values())) for fold in folds] == [20] * 4
+    assert sorted(scene for fold in folds for scene in fold["test"]) == list(range(20))
+    loose = scenes_in(split("d", val=0.2, related=False)[1])
+    assert loose["val"] & loose["train"]
+
+
+def test_five_shots_of_one_thing_in_each_class_still_give_validation_images():
+    dataset, _ = split(str(shots("d", range(2), count=5, kind="turned")))
+    assert [dataset.counts(name).tolist() for name in ("train", "val")] == [[4, 4], [1, 1]]
