@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,7 +59,6 @@ def launch(
         early = _checked(job.setup(_existing(job.resume))) if machine.rank() is None else None
         if early and job.processes > 1 and any(m.from_python for m in stack.user_modules(early.config.model)):
             raise UserError("Several processes need a module by its import path, as `module: file:Class`.")
-        from cnncli.training.finish import finish_run
         from cnncli.training.processes import job_name, join
         from cnncli.training.session import train_run
 
@@ -73,10 +72,22 @@ def launch(
         target = group.from_main(lambda: run.staged() if run.is_finished else run)
         with _explaining_failures(run), setup.locating():
             if trained := train_run(target, setup.config, setup.manifest, group, started, on_epoch):
-                (finish or finish_run)(trained, Model.of_run(trained.run, trained.device))
+                _conclude(trained, setup.config, finish)
                 if target.is_staged:
                     run.promote()
         return run
+
+
+def _conclude(trained: "Trained", config: Config, finish: Callable[["Trained", Model], None] | None) -> None:
+    from cnncli.training.familiarity import add_familiarity
+    from cnncli.training.finish import finish_run
+
+    # The run's config has the backbone's blocks as they were chosen, but only the caller's may name a module.
+    settled = loading.load_config(trained.run.config_file)
+    layers = [settled.backbone, *config.model[1:]] if settled.backbone else config.model
+    model = Model.of_run(trained.run, trained.device, layers)
+    unfamiliar = add_familiarity(model, trained, settled.train)
+    (finish or finish_run)(replace(trained, val_unfamiliar=unfamiliar), model)
 
 
 def _existing(folder: Path | None) -> Run | None:

@@ -119,6 +119,7 @@ def test_a_model_of_format_1_gives_embeddings_through_torch():
 
 
 def test_a_module_from_python_trains_exports_and_resumes_only_with_itself(pets):
+    torch.manual_seed(0)
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(400, 3))
     net[0].requires_grad_(False)
     run = cnncli.train(config(pets, net))
