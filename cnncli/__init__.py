@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cnncli.api.export import export
     from cnncli.api.folds import cross_validate
     from cnncli.api.init import init
+    from cnncli.api.label import label, next_to_label
     from cnncli.api.predict import load
     from cnncli.api.runs import list_runs
     from cnncli.api.serve import serve
@@ -37,14 +38,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CnnError", "Interrupted", "Limits", "Model", "Prediction", "Predictor", "Run", "UnreadableImage", "UserError",
-    "build", "check", "compare", "cross_validate", "evaluate", "explain", "export", "init", "list_runs", "load",
-    "preview", "robustness", "serve", "similar", "summary", "sweep", "train",
+    "build", "check", "compare", "cross_validate", "evaluate", "explain", "export", "init", "label", "list_runs",
+    "load", "next_to_label", "preview", "robustness", "serve", "similar", "summary", "sweep", "train",
 ]  # fmt: skip
 
 _MODULES = {
     **{name: f"analysis.{name}" for name in ("check", "compare", "evaluate", "explain", "robustness", "similar")},
     **{name: f"api.{name}" for name in ("export", "init", "serve", "sweep", "train")},
     **dict.fromkeys(("build", "preview", "summary"), "api.describe"),
+    **dict.fromkeys(("label", "next_to_label"), "api.label"),
     "Interrupted": "training.launch",
     "Limits": "runtime.serving.limits",
     "Model": "runs.model",

@@ -78,7 +78,9 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-_COMMANDS = "train evaluate compare predict serve init summary preview check explain similar export sweep runs cache"
+_COMMANDS = (
+    "train evaluate compare predict serve init summary preview check label explain similar export sweep runs cache"
+)
 for _name in _COMMANDS.split():  # each is the function of that name in the module of that name
     app.command(cls=_Command)(_with_exit_status(getattr(import_module(f"cnncli.cli.{_name}"), _name)))
 

@@ -37,7 +37,8 @@ OUTPUTS = {
     ("predict", "--embeddings"): ("predict d --embeddings {}", ".npz"),
     ("predict", "--copy-to"): ("predict d --copy-to {}", ""),
 }
-INPUT_OPTIONS = {"--model", "--from", "--images", "--in", "--teacher"}
+# --labels is read as well as written, so tests/labelling has what it may and may not touch.
+INPUT_OPTIONS = {"--labels", "--model", "--from", "--images", "--in", "--teacher"}
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("quick")
 
 def stranger(seed):
     """Black and white blocks, where the training images are coloured noise."""
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 2, (4, 4), np.uint8).repeat(4, 0).repeat(4, 1) * 255)
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 2, (8, 8), np.uint8).repeat(2, 0).repeat(2, 1) * 255)
 
 
 @pytest.mark.parametrize("has_backbone", [False, True])

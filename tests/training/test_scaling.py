@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import BACKBONE, cnn, cnn_json, config, last_weights, picture, written
+from platform_helpers import needs_gloo
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cnncli
@@ -52,6 +53,7 @@ def assert_same_to_rounding(one, other):
     np.testing.assert_allclose(*losses, atol=1e-4)
 
 
+@needs_gloo
 def test_two_processes_match_one_and_a_run_resumes_on_another_number(pets):
     # 81 training and 9 validation images: neither the batches nor the validation split divide by two.
     values = config(pets, augment={"rotate": 20, "flip": "both"}, optimizer="sgd", batch_size=9, accumulate=2)
