@@ -14,7 +14,7 @@ from cnncli.support.files import digest
 from cnncli.support.progress import log
 from cnncli.support.text import counted
 
-_LINKER_VERSION = 2  # raise it when the same thumbnails would give other links
+_LINKER_VERSION = 3  # raise it when the same thumbnails would give other links
 _WORTH_CACHING, _WORTH_A_WORD = 2000, 20_000  # images
 _MOST_IN_TINT = 0.25  # between two copies, as a share of their contrast
 _MOST_OF_A_CLASS, _PIECES = 0.75, 5

@@ -125,7 +125,7 @@ class _Linker:
         for aligned in (False, True):  # the quick measure first, which spares most pairs the slow one
             usual = self._usual_agreement(links["rows"][holds], kind, aligned).max(axis=1)
             # Far strangers say less about what chance can reach, so the bar is higher.
-            holds[holds] = _fisher(links["agreement"][holds]) > _bar(usual) + (0.1 + 1.5 * usual**2) * (kind == _FAR)
+            holds[holds] = _fisher(links["agreement"][holds]) > _bar(usual) + (0.2 + 1.5 * usual**2) * (kind == _FAR)
         return holds
 
     def _agreement(self, rows: np.ndarray, ranks: np.ndarray) -> np.ndarray:
@@ -143,7 +143,8 @@ class _Linker:
             if aligned:
                 strangers = strangers[:, : None if self._is_thorough else 2]
                 found = self._aligner.agreement(_pairs(new, strangers))
-                known[new] = np.median(_fisher(found).reshape(strangers.shape), axis=1)  # one may be a relative
+                # Some may be relatives after all: of the far ones even most, in a video that is a third of the data.
+                known[new] = (np.min if kind == _FAR else np.median)(_fisher(found).reshape(strangers.shape), axis=1)
             else:
                 known[new] = np.sort(_fisher(self._aligner.agreement_in_place(new, strangers)))[:, -2:].mean(axis=1)
         return known[rows]
