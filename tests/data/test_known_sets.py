@@ -383,6 +383,18 @@ def test_a_table_of_other_facts_beside_class_folders():
     assert [summary(read("d", setting))["classes"] for setting in advice()] == [("green", "ripe"), FRUIT]
 
 
+def test_a_column_of_what_people_classify_beats_the_folders():
+    rows = [[put(f"d/{('Leeds', 'York')[n % 2]}/{n}.png").name, fruit(n)] for n in range(18)]
+    put_table("d/survey.csv", [["photo", "species"], *rows])
+    assert summary(read()) == {"classes": FRUIT, "train": 18}
+
+
+def test_a_json_file_of_splits():
+    rows = [[put(f"d/{fruit(n)}/{n}.png").name, n % 3, fruit(n)] for n in range(18)]
+    put("d/split.json", json.dumps({"train": rows[:12], "test": rows[12:]}))
+    assert summary(read()) == {"classes": FRUIT, "train": 12, "test": 6}
+
+
 def test_a_short_table_corrects_the_folders():
     put_classes("d")
     put("d/labels.csv", "file,label\nfig/0.png,plum\n")
@@ -425,7 +437,12 @@ def test_patients_that_each_hold_the_classes_are_groups():
 
 @pytest.mark.parametrize(
     ("photo", "mask"),
-    [("images/{}.png", "masks/{}.png"), ("Imgs/{}.jpg", "Imgs/{}.png"), ("scan ({}).png", "scan ({})_mask.png")],
+    [
+        ("images/{}.png", "masks/{}.png"),
+        ("Imgs/{}.jpg", "Imgs/{}.png"),
+        ("scan ({}).png", "scan ({})_mask.png"),
+        ("img_{}.png", "mask_{}.png"),
+    ],
 )
 def test_masks_are_no_training_images(photo, mask):
     expected = {}
@@ -564,7 +581,7 @@ def test_kaggles_zip_files_beside_their_table():
 @pytest.mark.parametrize(
     ("header", "written"),
     [
-        ([["PatientID", "grade"]], lambda n: n),
+        ([["PatientID", "score"]], lambda n: n),
         ([], lambda n: f"Set-v1/scans/{n:03}/"),
         ([["id", "label"]], "{:03}".format),
     ],

@@ -139,10 +139,9 @@ class FolderReader:
         if self._is_known(folder) and not any(map(self._is_known, folder.children)):
             self.evidence.labels.append("the folders")
             return [Sample(path, (canonical(folder.name),), split) for path in folder.all_images()]
-        classes = [child for child in folder.children if self._is_known(child) or not _NO_CLASS.fullmatch(child.name)]
-        rest = _unlabelled(
-            (p for c in folder.children if all(c is not own for own in classes) for p in c.all_images()), split
-        )
+        unsorted = [c for c in folder.children if _NO_CLASS.fullmatch(c.name) and not self._is_known(c)]
+        classes = [child for child in folder.children if all(child is not other for other in unsorted)]
+        rest = _unlabelled((path for child in unsorted for path in child.all_images()), split)
         if len(classes) < 2:
             only = classes[0] if classes and not folder.images else folder
             if not self._is_known(only) and (by_name := _names_as_labels(only, self.known)):

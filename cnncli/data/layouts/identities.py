@@ -28,6 +28,7 @@ _IDENTITY_IN_PATH = re.compile(
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{16,}\.\w+")
 _FRAME = re.compile(r"(?:(\d+(?:_\d+)*)_|(.+?)[-_ ]frame[-_ ]?)(\d+)\.\w+", re.I)
 _FEWEST_GROUPS = 5
+_GLANCE = 100
 
 Groups = list[str | None]
 
@@ -82,7 +83,12 @@ def guessed_groups(samples: list[Sample], evidence: Evidence) -> Groups:
         "the names of Roboflow's copies": _roboflow_sources,
         "the frame numbers in the names": _tracks,
     }
+    # Runs of neighbours from all over the data show which guesses are worth making for every image.
+    step = max(_GLANCE, len(samples) // 20)
+    glance = [sample for start in range(0, len(samples), step) for sample in samples[start : start + _GLANCE]]
     for source, guess in guesses.items():
+        if not any(guess(glance)):
+            continue
         rows = [row for row, group in enumerate(groups) if group is None]
         rest = [samples[row] for row in rows]
         if rest and _is_grouping(rest, found := guess(rest)):

@@ -86,22 +86,19 @@ def _read_folder(tree: Folder, request: Request, evidence: Evidence) -> Verdict:
 def _weigh(images: Folder, found: Discovery, request: Request, evidence: Evidence) -> Verdict:
     """Decide between the tables and the folders. What is amiss in the folders only matters if they are needed."""
     data, of_folders, objection = request.data, Evidence(), None
-    by_place = folder_splits(parts for folder, parts in images.walk() if folder.images)
-    splits = {image: by_place[parts] for folder, parts in images.walk() for image in folder.images}
-    samples = [Sample(image, is_labelled=False) for image in splits]
+    samples = []
     if data.labels != "none":
         try:
             samples = FolderReader(data, request.known, of_folders).read(images)
         except UserError as error:
             objection = error
-    labels = {sample.path: sample.labels[0] for sample in samples if sample.is_labelled}
-    if labels:
-        splits = {
-            s.path: s.split if s.is_labelled or s.split != "train" else splits[s.path] or "train" for s in samples
-        }
     if data.group not in BY_FOLDER and not of_folders.groups:
         samples = [sample._replace(group=None) if sample.group else sample for sample in samples]
-    verdict = decide(found.tables, Layout(samples, splits, labels, found.class_names), request, evidence)
+    if found.tables or not any(sample.is_labelled for sample in samples):
+        verdict = decide(found.tables, _layout(images, samples, found), request, evidence)
+    else:
+        verdict = Verdict(samples, data.task == "multi")
+        evidence.splits += of_folders.splits
     labelled = {sample.split for sample in verdict.samples if sample.is_labelled}
     if objection and (not labelled or ("train" not in labelled and not request.known)):
         raise objection
@@ -112,6 +109,16 @@ def _weigh(images: Folder, found: Discovery, request: Request, evidence: Evidenc
     if data.group in BY_FOLDER and verdict.uses_folders and not any(sample.group for sample in verdict.samples):
         raise ConfigError("no class has sub-folders to group by.", "data", "group")
     return verdict
+
+
+def _layout(images: Folder, by_folders: list[Sample], found: Discovery) -> Layout:
+    """`by_folders` is what the folders alone gave; nothing, if they could not be read."""
+    by_place = folder_splits(parts for folder, parts in images.walk() if folder.images)
+    splits = {image: by_place[parts] for folder, parts in images.walk() for image in folder.images}
+    if labels := {sample.path: sample.labels[0] for sample in by_folders if sample.is_labelled}:
+        splits |= {s.path: s.split for s in by_folders if s.is_labelled or s.split != "train"}
+    samples = by_folders or [Sample(image, is_labelled=False) for image in splits]
+    return Layout(samples, splits, labels, found.class_names)
 
 
 def _without_masks(tree: Folder, evidence: Evidence) -> Folder:

@@ -34,7 +34,7 @@ def splits_by_image(
         elif files:
             evidence.splits += [file.name if split_within(file.stem) else "the folders" for file in sorted(files)]
         used |= files
-    if any(split and split not in given for split in set(layout.splits.values())):
+    if {"val", "test"} & set(layout.splits.values()) - given:
         evidence.splits.append("the folders")
     contested = {image: own for image, own in claims.items() if len(set(own.values())) > 1}
     rivals = Counter(split for split, _ in {pair for own in contested.values() for pair in own.items()})

@@ -155,7 +155,7 @@ def _records(content: Any) -> Iterator[Record]:
             if is_by_file:
                 yield {"file": key, **(value if isinstance(value, dict) else {"value": value})}
             else:
-                yield from ({**(item if isinstance(item, dict) else {"file": item}), "value": key} for item in value)
+                yield from ({**record, "value": key} for record in _records(value))
 
 
 def _label_studio(task: Record) -> Iterator[Record]:

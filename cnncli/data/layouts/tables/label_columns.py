@@ -21,6 +21,10 @@ _LIKELY_TITLE = re.compile(
     r"(.*_)?labels?|(label|class|category|target)_?(id|idx|index|no|num|number)|(label|class)name"
     r"|cls|dx|diagnosis|choices?|findings?|emotion|ground_truth|gt"
 )
+# What people classify. A table may have several of these, so they do not settle which column is meant.
+_SUBJECT_TITLE = re.compile(
+    r"(.*_)?(species|breed|variety|genus|kind|type|disease|defect|grade|level|stage|severity|style|sentiment|outcome)"
+)
 _CORRECTED_TITLE = re.compile(r"correct|fix|new|final|true|review|revis|clean|verif|relabel")
 _PREDICTED_TITLE = re.compile(r"pred|suggest|guess|model")
 _ID_TITLE = re.compile(r"|id|index|idx|no|nr|unnamed_\d+|key")
@@ -39,7 +43,7 @@ _ENOUGH_ROWS = 12  # to tell a column of classes, whose values repeat, from one 
 class Certainty(IntEnum):
     POSSIBLE = 0  # nothing speaks for these columns, but there are no others
     PLAUSIBLE = 1  # their values look like classes
-    NAMED = 2  # and the file's name says that it holds labels
+    NAMED = 2  # and the name of the file or column suggests labels
     CERTAIN = 3  # their titles, the settings or classes known from elsewhere say so
 
 
@@ -115,6 +119,7 @@ def find_label_columns(
     readings = [*_mark_readings(marks, titles), *_distinct(table, varied, known)]
     if readings:
         is_named = any(LABELS_FILE.search(file.stem) or splits_mentioned(file.stem) for file in table.files)
+        is_named |= any(_SUBJECT_TITLE.fullmatch(titles[column]) for column in varied)
         is_one_hot = len(marks) > 1 and all(_yeses(row.cells, marks) <= 1 for row in table.rows)
         return Candidates(readings, Certainty.NAMED if is_named or is_one_hot else Certainty.PLAUSIBLE)
     return Candidates([Columns([column]) for column in filled if _repeats(values[column])], Certainty.POSSIBLE)
@@ -140,9 +145,8 @@ def _titled(table: Table, titles: str | list[str]) -> Candidates:
 
 
 def _is_id(title: str, values: Counter[str]) -> bool:
-    """A class may be called `no` or `key`, too."""
-    is_label = bool(title) and len(values) < values.total() and all(value.lower() in MARKS for value in values)
-    return bool(_ID_TITLE.fullmatch(title)) and not is_label
+    """The values must differ too, since a class may be called `no`, and a whale's name be under `Id`."""
+    return not title or (bool(_ID_TITLE.fullmatch(title)) and len(values) > values.total() * 0.9)
 
 
 def _holds_marks(values: Counter[str]) -> bool:
