@@ -112,6 +112,8 @@ class Train(Options):
     """How much of a backbone trains after the head is fitted. By default partial: its last quarter."""
     start_from: Text | None = None
     """An earlier run whose weights, split and class order this one starts from. `--from` sets it."""
+    teacher: Text | None = None
+    """A run whose answers this one learns from, and whose classes and split it keeps. `--teacher` sets it."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto takes 16 bits only where the hardware is faster with them."""
     compile: Literal["auto", "always", "never"] = "auto"
@@ -218,6 +220,8 @@ class Config(Settings):
             if getattr(self.augment, key) and self.data.color == "gray":
                 raise ConfigError("has no effect on grey images. Remove it, or set data.color to rgb.", "augment", key)
         train = self.train
+        if self.data.unlabelled and not train.teacher:
+            raise ConfigError("has no effect without a teacher. Name one in --teacher.", "data", "unlabelled")
         if train.finetune and not self.backbone:
             raise ConfigError("needs a `pretrained` first layer.", "train", "finetune")
         has_hidden_weights = any(

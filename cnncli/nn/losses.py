@@ -13,6 +13,9 @@ from cnncli.runtime.task import UNCERTAIN, MultiLabel, SingleLabel, Task
 _TEMPERATURES = 0.2, 5.0
 _CALIBRATION_IMAGES = 5000
 _FOCAL_GAMMA = 2
+_TEACHERS_SHARE = 0.8  # of a student's loss; the labels have the rest
+
+SOFTENING = 3.0  # divides a teacher's and its student's logits, so that the unlikely classes count too
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,14 @@ class Loss(ABC):
         """A logit for each class. One logistic unit z is a softmax over (0, z), with the very same loss."""
         logits = logits.float()
         return logits if logits.shape[1] == len(self.task.classes) else torch.cat([torch.zeros_like(logits), logits], 1)
+
+    def distilled(self, on_labels: Tensor, logits: Tensor, softened: Tensor) -> Tensor:
+        """A student's loss `on_labels`, mixed with that of its `logits` on the teacher's `softened` answers."""
+        # Class weights would turn the little that every softened answer gives to a rare class into a bias.
+        on_answers = type(self)(self.task)(logits.float() / SOFTENING, softened)
+        return torch.lerp(
+            on_labels, SOFTENING**2 * on_answers, _TEACHERS_SHARE
+        )  # the square restores the gradient's size
 
     def to(self, device: torch.device) -> "Loss":
         return self if self.weights is None else replace(self, weights=self.weights.to(device))

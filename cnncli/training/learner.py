@@ -137,10 +137,12 @@ class Learner:
                 with nullcontext() if number == count else self.group.without_sync(self.forward):
                     with autocast(self.group.device, self.plan.precision), self.fused_norms:
                         logits = (self.compiled or self.forward)(inputs)
-                    loss = self.loss(logits, targets) * len(inputs)
+                    labels, softened = targets.tensor_split([len(self.loss.task.classes)], dim=1)
+                    loss = self.loss(logits, labels)  # what is reported, so that it compares with the validation loss
+                    objective = self.loss.distilled(loss, logits, softened) if softened.numel() else loss
                     # Processes average their gradients, and their shares of the batch may differ in size.
-                    self.scaler.scale(loss * (self.group.size / batch.size)).backward()
-                sums += torch.stack([loss.detach(), self.loss.hits(logits.detach(), targets)])
+                    self.scaler.scale(objective * len(inputs) * (self.group.size / batch.size)).backward()
+                sums += torch.stack([loss.detach() * len(inputs), self.loss.hits(logits.detach(), labels)])
         except Exception as error:
             if is_out_of_memory(error):
                 return False
