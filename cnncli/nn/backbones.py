@@ -78,7 +78,7 @@ class Backbone(nn.Module):
                 return self.pooled(self.tap(images))
             if self.maps_from_block:
                 images = timm_nets.in_colour(images)
-                return self.net.forward_intermediates(images, 1, norm=True, intermediates_only=True)[0]
+                return self.net.forward_intermediates(images, 1, intermediates_only=True)[0]
             return self.head(self.features(images))
 
     def head(self, features: Tensor) -> Tensor:

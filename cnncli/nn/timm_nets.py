@@ -43,7 +43,11 @@ def block_channels(net: Any) -> list[int]:
 def has_class_token(net: Any) -> bool:
     """Whether every block of `net` gives a class token beside its patches."""
     gives_tokens = has_blocks(net) and "return_prefix_tokens" in signature(net.forward_intermediates).parameters
-    return gives_tokens and getattr(net, "cls_token", None) is not None and hasattr(net.patch_embed, "grid_size")
+    return (
+        gives_tokens
+        and getattr(net, "cls_token", None) is not None
+        and hasattr(getattr(net, "patch_embed", None), "grid_size")
+    )
 
 
 def in_colour(images: Tensor) -> Tensor:
