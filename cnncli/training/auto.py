@@ -26,27 +26,30 @@ class BackbonePreset(NamedTuple):
     cost: float  # seconds for one image, times the machine's GFLOP/s in a matrix product
 
 
+_LARGE = "dinov2-base"
+
 # From fastest to most accurate, as docs/pretrained.md measures them. All are under the Apache 2.0 licence.
 PRESETS = (
     BackbonePreset("mobilenet", 128, 0.28),
     BackbonePreset("mobilenet", 224, 0.6),
     BackbonePreset("dinov2", 112, 3.3),
-    BackbonePreset("dinov2", 140, 5.0),
     BackbonePreset("dinov2", 168, 7.3),
-    BackbonePreset("dinov2", 196, 9.8),
     BackbonePreset("dinov2", 224, 12.8),
 )
-# These make a model of four times the size, so only a time budget with room for them asks for one.
-LARGE_PRESETS = tuple(
-    BackbonePreset("dinov2-base", size, 46 * (size / 224) ** 2) for size in (112, 140, 168, 196, 224, 336)
+# Only a time budget chooses among these: finer steps to fill it, and a backbone that makes a model of 350 MB.
+BUDGET_PRESETS = (
+    *PRESETS[:2],
+    *(BackbonePreset("dinov2", size, 12.8 * (size / 224) ** 2) for size in (112, 140, 168, 196, 224)),
+    *(BackbonePreset(_LARGE, size, 46 * (size / 224) ** 2) for size in (112, 140, 168, 196, 224, 336)),
 )
 
 _PATIENCE = 240.0  # seconds that a run may take when no budget is given
 _FIXED_SECONDS = 16.0  # imports, loading weights, fitting the head, export and report, on a usual core
 _USUAL_GFLOPS_PER_CORE, _GPU_GFLOPS = 70.0, 5000.0
 _MOST_ENLARGED = 3.5  # times an image's side; more pixels than that add time and no accuracy
-_MOST_TO_POOL = 20_000  # images: pooled features take 55 KB for each, and fitting on them slows beyond this
-_POOLED_PASS = 1.25  # pooling, the changed copies and the choice of a head, beside a plain pass
+_MOST_TO_POOL = 10_000  # images: pooled features take 55 KB for each
+_POOLED_PASS = 1.2  # with the pooling and the changed copies, over a plain pass
+_BLEND_COST = 0.6  # of choosing and fitting the head, for each image, in the presets' unit
 _BF16_SPEED = 1.7  # of a pooled transformer's pass, where the processor computes in bf16
 _LEAST_TO_FINE_TUNE = 1000  # images: with fewer, validation could not tell whether it helped
 
@@ -148,7 +151,7 @@ def best_preset(
         largest = min(max(128, _MOST_ENLARGED * side), max(defaults.PHOTO_SIZE, side / 2))
         presets = [preset for preset in presets if preset.size <= largest]
         usual = max(preset.size for preset in presets if preset.backbone == "dinov2")
-        presets = [preset for preset in presets if preset.backbone != "dinov2-base" or preset.size >= usual]
+        presets = [preset for preset in presets if preset.backbone != _LARGE or preset.size >= usual]
     return next((preset for preset in reversed(presets) if preset.cost * images <= affordable), presets[0])
 
 
@@ -158,24 +161,39 @@ def backbone_layer(name: str, images: int) -> dict[str, Any]:
     return {"pretrained": {"name": name, **choices}}
 
 
+def _frozen_pass(
+    found: Survey, given: Settings, affordable: float, epochs_cost: float, may_enlarge: bool, has_gpu: bool
+) -> tuple[BackbonePreset, bool]:
+    """The best preset that leaves room for epochs of so many passes, and whether its features are pooled."""
+    train, side, may_pool = given.train, max(found.height, found.width), found.images <= _MOST_TO_POOL
+
+    def best(presets: Sequence[BackbonePreset], passes: float, room: float) -> BackbonePreset:
+        return best_preset(found.images, side, 0.9 * room / (passes + epochs_cost), given.data.size, presets)
+
+    if not train.time:  # the patience is for a plain pass, so that pooling never costs the default a smaller backbone
+        return best(PRESETS, 1, affordable), may_pool
+    presets = [preset for preset in BUDGET_PRESETS if may_enlarge or preset.backbone != _LARGE]
+    speed = _BF16_SPEED if not has_gpu and train.precision != "fp32" and _has_bf16() else 1
+    in_bf16 = [p._replace(cost=p.cost / speed) if "dinov2" in p.backbone else p for p in presets]
+    room = affordable - _BLEND_COST * found.images
+    pooled, plain = best(in_bf16, _POOLED_PASS, room), best(presets, 1, affordable)
+    # Where time is so short that pooling would leave only the smallest preset, a plain pass of a better one wins.
+    fits = pooled.cost * found.images * _POOLED_PASS <= room and (pooled != presets[0] or plain == pooled)
+    return (pooled, True) if may_pool and fits else (plain, False)
+
+
 def _backbone(
     found: Survey, given: Settings, affordable: float, named: str | None, has_gpu: bool
 ) -> tuple[dict[str, Any], str, float]:
-    train, is_augmented, is_pooled = given.train, given.augment.is_on, found.images <= _MOST_TO_POOL
+    train, is_augmented = given.train, given.augment.is_on
     # An epoch beside one frozen pass. Without augmentation or pooling, it starts from cached activations.
-    runs_whole = is_augmented or is_pooled
+    runs_whole = is_augmented or found.images <= _MOST_TO_POOL
     epoch_cost = (3.0 if train.finetune == "full" else 1.8 if runs_whole else 1.0) * found.training / found.images
     asked_epochs = (
         (train.epochs or defaults.FINETUNE_EPOCHS) if is_augmented or train.finetune in ("partial", "full") else 0
     )
-    presets, first_pass = list(PRESETS), _POOLED_PASS if is_pooled else 1.0
-    if train.time:
-        presets += [] if named else LARGE_PRESETS
-        if is_pooled and not has_gpu and train.precision != "fp32" and _has_bf16():
-            presets = [p._replace(cost=p.cost / _BF16_SPEED) if "dinov2" in p.backbone else p for p in presets]
-    # The nominal patience is for a plain pass, so that pooling never costs the default a smaller backbone.
-    for_one_pass = 0.9 * affordable / ((first_pass if train.time else 1) + epoch_cost * asked_epochs)
-    preset = best_preset(found.images, max(found.height, found.width), for_one_pass, given.data.size, presets)
+    preset, is_pooled = _frozen_pass(found, given, affordable, epoch_cost * asked_epochs, not named, has_gpu)
+    first_pass = _POOLED_PASS + _BLEND_COST / preset.cost if is_pooled else 1.0
     spare_epochs = (affordable / (preset.cost * found.images) - first_pass) / epoch_cost
     pays = (
         found.training >= _LEAST_TO_FINE_TUNE
@@ -191,7 +209,7 @@ def _backbone(
         preset = preset._replace(backbone=named, size=size)
     values = {
         "data": {"size": preset.size},
-        "model": [backbone_layer(preset.backbone, found.images)],
+        "model": [backbone_layer(preset.backbone, found.images) if is_pooled else {"pretrained": preset.backbone}],
         "train": {"finetune": finetune},
     }
     what = f"{preset.backbone} at {preset.size} px, frozen, under a new head"

@@ -24,7 +24,7 @@ _SHAKINESS_WEIGHT = 3.0  # of a feature's change under another camera, beside it
 _COPIES_MISLEAD = 0.7  # copies are dropped if the loss without them is under this share of the loss with them
 _GROUPS_TO_STOP_EARLY = 100  # on fewer, shallow blocks could match the deep ones by luck
 _SHALLOW_MAY_LOSE = 1.02
-_MOST_TO_TRY_ALL = 1200  # images; past it, a sample decides which candidates are worth fitting
+_MOST_TO_TRY_ALL = 800  # images; past it, a sample decides which candidates are worth fitting
 _MOST_LOGISTIC_WORK = 3e7  # examples x components x classes
 _LOGIT_SCALES = 0.5, 50.0
 

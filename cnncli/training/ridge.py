@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _PENALTIES = (0.01, 0.03, 0.1, 0.3, 1, 3, 10)  # for inputs whose squared length is 1 on average
-_MOST_COMPONENTS = 1500
+_MOST_COMPONENTS = 1200
 _NEGLIGIBLE = 1e-4  # an eigenvalue that is rounding error, or that any of the penalties would silence
 
 

@@ -234,6 +234,7 @@ def test_choices_follow_the_data_and_the_budget(monkeypatch):
         "partial",
     ]
     assert [chosen([300, 300], time=time).backbone.name for time in (120, 600)] == ["dinov2", "dinov2-base"]
+    assert [chosen([2000, 2000], time=time).backbone.is_pooled for time in (35, 120)] == [False, True]
     assert chosen([100, 100], side=32).data.size <= 128
     digits = chosen([180] * 10, side=8, grey=True)
     assert (digits.backbone, digits.data.size, digits.data.color) == (None, 8, "gray")
