@@ -101,7 +101,7 @@ def survey(manifest: Manifest, data: Data) -> Survey:
 
 def choose(found: Survey, given: Settings, device: str, scratch: bool = False, backbone: str | None = None) -> Choice:
     """`given` holds what the user has set already, and `backbone` is the one that they named."""
-    data, train, has_gpu = given.data, given.train, _has_gpu(device)
+    data, train, has_gpu = given.data, given.train, uses_gpu(device)
     on_cpu = measured_gflops()
     measured = _GPU_GFLOPS if has_gpu else on_cpu
     # Python's own speed differs less between processors than their arithmetic does.
@@ -124,7 +124,7 @@ def choose(found: Survey, given: Settings, device: str, scratch: bool = False, b
     return Choice(values, f"Found {found}.\nPlan: {what}; about {duration(estimate)}.")
 
 
-def _has_gpu(device: str) -> bool:
+def uses_gpu(device: str) -> bool:
     if device != "auto" or not machine.nvidia_gpu():
         return device.startswith("cuda")
     import torch

@@ -47,6 +47,7 @@ class BatchLoader:
     plan: RunPlan
     group: ProcessGroup
     features: Features | None = None  # to load in place of pixels
+    softened: np.ndarray | None = None  # a teacher's answer for each row, which a batch's targets then end with
 
     @property
     def steps_per_epoch(self) -> int:
@@ -69,7 +70,7 @@ class BatchLoader:
         phases = self._flip_phases(epoch)
         for number, inputs in enumerate(self._loaded(shares)):
             size = len(batches[number])
-            targets = sent(self.plan.loss.soft_targets(self.dataset.targets[shares[number]]), inputs.device)
+            targets = sent(self._targets(shares[number]), inputs.device)
             if self.plan.config.augment.is_on:
                 rng = np.random.default_rng([self.plan.config.train.seed, _AUGMENTATION, first_step + number])
                 draws = Draws(rng, size, self.group.share(size), None if phases is None else phases[batches[number]])
@@ -80,6 +81,10 @@ class BatchLoader:
         rows = self.dataset.rows["val"]
         rows = rows[self.group.share(len(rows))]
         return self._loaded([rows[start : start + batch_size] for start in range(0, len(rows), batch_size)])
+
+    def _targets(self, rows: np.ndarray) -> Tensor:
+        labels = self.plan.loss.soft_targets(self.dataset.targets[rows])
+        return labels if self.softened is None else torch.cat([labels, torch.from_numpy(self.softened[rows])], 1)
 
     def _flip_phases(self, epoch: int) -> np.ndarray | None:
         """Each image goes through its flips in turn, one for each epoch; this says where it stands.

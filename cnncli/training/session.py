@@ -24,6 +24,7 @@ from cnncli.training.run_data import dataset_for
 from cnncli.training.schedule import Clock
 from cnncli.training.start import check_memory, initial_network
 from cnncli.training.state import OnEpoch, TrainState
+from cnncli.training.teacher import lessons_for
 from cnncli.training.trainer import Trainer, starting_state
 from cnncli.training.writer import RunWriter
 
@@ -57,10 +58,15 @@ def train_run(
     state = starting_state(plan, checkpoint)
     clock = Clock(started, config.train.time, state.seconds)
     _announce(run, plan, network, dataset, group, state)
+    lessons = None
+    if config.train.teacher:
+        lessons = lessons_for(run, config, manifest, dataset, clock, group, is_resumed=bool(checkpoint))
+        dataset = lessons.remembered_in(dataset)
     stage = transfer.first_stage(plan, network, dataset, state, clock, group)
     plan, network = stage.plan, stage.network
     writer = RunWriter(run, plan, dataset, state.history) if group.is_main else None
-    trainer = Trainer(plan, network, BatchLoader(dataset, plan, group, stage.features), state, clock, writer)
+    loader = BatchLoader(dataset, plan, group, stage.features)
+    trainer = Trainer(plan, network, lessons.given_by(loader) if lessons else loader, state, clock, writer)
     if checkpoint:
         trainer.load_state_dict(checkpoint)
     if stage.head:
