@@ -22,6 +22,7 @@ from cnncli.scoring.outcome import Outcome, conclude
 from cnncli.support import files
 from cnncli.support.progress import log, tracked
 from cnncli.training.schedule import Clock
+from cnncli.training.side_by_side import SideBySide, side_by_side
 from cnncli.training.state import TrainState
 
 _EXPORT_CHECK_IMAGES = 4
@@ -60,7 +61,7 @@ def finish_run(trained: Trained, model: Model) -> None:
             "val", f"confusion/{shown.split}", charts.confusion(counts, model.classes), trained.state.epoch
         )
     files.write(run.report_file, report_page(model, shown, outcome))
-    _write_result(trained, outcome)
+    _write_result(trained, outcome, side_by_side(model, dataset, outcome))
 
 
 def finish_part(trained: Trained, model: Model, splits: Sequence[str] = ("val", "test")) -> None:
@@ -122,7 +123,7 @@ def _evaluation(name: str, dataset: Dataset, rows: np.ndarray, outputs: Outputs,
     return Evaluation(name, dataset.task, samples, outputs, groups.take(rows), may_score=is_fair)
 
 
-def _write_result(trained: Trained, outcome: Outcome) -> None:
+def _write_result(trained: Trained, outcome: Outcome, beside: SideBySide | None = None) -> None:
     state, best_epoch = trained.state, trained.state.best.epoch if trained.state.best else 0
     result: dict[str, Any] = {"best_epoch": best_epoch, "epochs": state.epoch, "device": trained.device}
     result |= outcome.to_json()
@@ -130,6 +131,9 @@ def _write_result(trained: Trained, outcome: Outcome) -> None:
         result.setdefault("out_of_fold", state.out_of_fold)
     if table := trained.dataset.table:
         result["table"] = asdict(table)
+    if beside:
+        result["distillation"] = beside.to_json()
+        result["summary"] += beside.lines()
     if trained.parent:
         result["comparison"] = _compare(trained.parent, outcome)
         result["summary"].append(result["comparison"]["summary"])

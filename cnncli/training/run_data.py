@@ -15,6 +15,7 @@ from cnncli.runtime.errors import UserError
 from cnncli.support import files
 from cnncli.training.distributed import ProcessGroup
 from cnncli.training.plan import preprocessing_for
+from cnncli.training.teacher import inherited
 
 
 def dataset_for(
@@ -25,6 +26,11 @@ def dataset_for(
     if card:
         source = Run(parent.folder) if parent and not resumed else run
         earlier = group.from_main(lambda: read_earlier(source, card.classes, is_resumed=bool(resumed)))
+    if config.train.teacher and not resumed:
+        teachers_card, earlier = group.from_main(lambda: inherited(config, manifest, earlier))
+        card = card or teachers_card
+    if config.train.teacher:  # a student keeps even the classes that its data lacks
+        manifest = replace(manifest, declared=tuple(earlier.classes))
     preprocessing = (
         resumed.preprocessing if resumed else preprocessing_for(config, card.preprocessing if card else None)
     )
