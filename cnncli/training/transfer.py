@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 
 from cnncli.config.loading import load_config
 from cnncli.config.schema import Train
-from cnncli.data import splits
 from cnncli.data.dataset import Dataset
+from cnncli.data.origins import Origin
 from cnncli.layers.pretrained import Pretrained
 from cnncli.nn import cameras
 from cnncli.nn.cutting import Cut, find_cut
@@ -25,16 +24,16 @@ from cnncli.nn.network import Network, plan_layers
 from cnncli.runs.answers import Answers
 from cnncli.runs.folder import Run
 from cnncli.runtime.parallel import batched
-from cnncli.scoring.metrics import score
 from cnncli.support import machine
 from cnncli.support.progress import log
 from cnncli.training.batches import Features
-from cnncli.training.blend import Evidence, fit_blend
+from cnncli.training.blend import Evidence
 from cnncli.training.candidates import candidates_for, narrow, narrowed
 from cnncli.training.distributed import ProcessGroup
 from cnncli.training.head import FOLDS, Examples, fit_linear, fit_mlp
 from cnncli.training.optimizers import lr_multipliers
 from cnncli.training.plan import Inputs, RunPlan, with_backbone
+from cnncli.training.probe import Probe, fit_probe
 from cnncli.training.schedule import Clock
 from cnncli.training.state import EpochRecord, TrainState
 
@@ -49,8 +48,7 @@ _WORKING_COPIES = 3  # of the features, that fitting a blend holds at once
 class FittedHead:
     record: EpochRecord
     val_logits: Tensor | None  # held out, even if the head was fitted on the validation images
-    temperature: float | None  # these three only if held-out groups graded the head
-    out_of_fold: dict[str, Any] | None
+    temperature: float | None  # these two only if held-out groups graded the head
     answers: Answers | None
     leaves_time: bool  # for gradient steps
     backbone: Pretrained  # with no option left at `auto`
@@ -89,7 +87,7 @@ def _rows_for_head(plan: RunPlan, dataset: Dataset) -> np.ndarray:
     """The training rows; and the validation rows if they are few, were split off by us, and no epochs need them."""
     train, val, backbone = dataset.rows["train"], dataset.rows["val"], plan.config.backbone
     both = np.union1d(train, val)
-    is_ours = all(dataset.samples[row].split == "train" for row in val)
+    is_ours = all(dataset.samples[row].split == "train" for row in val) and _is_checked(dataset, val).all()
     may_join = backbone and backbone.is_pooled and not plan.epochs and is_ours
     return both if may_join and _is_graded_out_of_fold(plan, dataset, both) else train
 
@@ -155,7 +153,7 @@ def _examples(network: Network, features: Features, dataset: Dataset, rows: np.n
 
 
 def _fit_head(plan: RunPlan, network: Network, features: Features, dataset: Dataset, clock: Clock) -> FittedHead:
-    started, settings, task, layer = time.monotonic(), plan.config.train, dataset.task, plan.config.backbone
+    started, settings, layer = time.monotonic(), plan.config.train, plan.config.backbone
     assert layer
     head = copy.deepcopy(network.head).cpu().eval()
     is_linear = isinstance(head.output, nn.Linear) and all(
@@ -167,44 +165,49 @@ def _fit_head(plan: RunPlan, network: Network, features: Features, dataset: Data
     is_graded = is_linear and (includes_val or _is_graded_out_of_fold(plan, dataset, rows))
     # The fit sees all examples at once, so it weighs rare classes also where the steps will sample them.
     loss = plan.loss if settings.balance == "none" else plan.loss.balanced(dataset.targets[rows])
-    held_out, on_half, temperature, used = None, None, None, network.backbone.slots
+    probe, candidates = None, candidates_for(network.backbone) if features.copies else []
+    is_checked = _is_checked(dataset, rows) if is_graded else np.ones(len(rows), bool)
     if not is_linear:
         head = fit_mlp(head, train, loss, val or None)
-    elif features.copies:
-        copies = torch.tensor(features.copies.values), np.searchsorted(rows, features.copies.rows)
-        evidence = Evidence(train.features, train.targets, dataset.group_id[rows], *copies)
-        blend = fit_blend(evidence, candidates_for(network.backbone), loss, settings.seed)
-        _set_output(head, blend.weight, blend.bias)
-        held_out, temperature, used = blend.held_out_logits, 1.0, list(blend.slots)
-        on_half = loss.probabilities(blend.logits_on_half).numpy()
-    elif is_graded:
-        folds = splits.folds(task.strata(train.targets), dataset.group_id[rows], FOLDS, [settings.seed])
-        fit = fit_linear(train, loss, network.output.out_features, folds)
-        assert fit.held_out_logits is not None
-        _set_output(head, fit.weight, fit.bias)
-        held_out, temperature = fit.held_out_logits, loss.fit_temperature(fit.held_out_logits, train.targets)
+    elif is_graded or candidates:
+        evidence = _evidence(train, features.copies, dataset.group_id[rows], rows)
+        probe = fit_probe(evidence, is_checked, candidates, loss, network.output.out_features, settings.seed)
+        _set_output(head, probe.weight, probe.bias)
     else:
         fit = fit_linear(train, loss, network.output.out_features, val or None)
         _set_output(head, fit.weight, fit.bias)
     network.head.load_state_dict(head.state_dict())
     with torch.no_grad():
         logits, val_logits = head(train.features), head(val.features) if val else None
-    answers, out_of_fold = None, None
-    if is_graded and held_out is not None and temperature:
-        probabilities = loss.probabilities(held_out, temperature).numpy()
-        answers = Answers(dataset.images.facts["hash"][rows], probabilities, on_half, includes_val)
-        scores = score(probabilities, train.targets, task)
-        out_of_fold = scores.to_json() | {"headline": scores.headline()}
-        val_logits = held_out[np.searchsorted(rows, dataset.rows["val"])] if includes_val else val_logits
+    graded = probe if is_graded else None
+    if graded and includes_val:
+        val_logits = graded.held_out_logits[np.searchsorted(rows[is_checked], dataset.rows["val"])]
     return FittedHead(
         record=_record(logits, train.targets, loss, time.monotonic() - started),
         val_logits=val_logits,
-        temperature=temperature if is_graded else None,
-        out_of_fold=out_of_fold,
-        answers=answers,
+        temperature=graded.temperature if graded else None,
+        answers=_answers(graded, loss, dataset.images.facts["hash"][rows[is_checked]], includes_val)
+        if graded
+        else None,
         leaves_time=not plan.epochs or _leaves_time(plan, dataset, clock),
-        backbone=narrowed(layer, used) if used else layer,
+        backbone=narrowed(layer, probe.slots if probe else network.backbone.slots) if layer.is_pooled else layer,
     )
+
+
+def _evidence(train: Examples, copies: Features | None, group_id: np.ndarray, rows: np.ndarray) -> Evidence:
+    if copies is None:
+        return Evidence(train.features, train.targets, group_id, train.features[:0], rows[:0])
+    copied = np.searchsorted(rows, copies.rows)
+    return Evidence(train.features, train.targets, group_id, torch.tensor(copies.values), copied)
+
+
+def _answers(probe: Probe, loss: Loss, hashes: np.ndarray, includes_val: bool) -> Answers:
+    on_half = None if probe.logits_on_half is None else loss.probabilities(probe.logits_on_half).numpy()
+    return Answers(hashes, loss.probabilities(probe.held_out_logits, probe.temperature).numpy(), on_half, includes_val)
+
+
+def _is_checked(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    return np.array([dataset.samples[row].origin is not Origin.MODEL for row in rows], bool)
 
 
 def _set_output(head: nn.Sequential, weight: Tensor, bias: Tensor) -> None:
@@ -222,7 +225,8 @@ def _record(logits: Tensor, targets: np.ndarray, loss: Loss, seconds: float) -> 
 
 def _is_graded_out_of_fold(plan: RunPlan, dataset: Dataset, rows: np.ndarray) -> bool:
     """Every fold needs images, and a class needs several for any fold to learn it from the others."""
-    has_groups = len(np.unique(dataset.group_id[rows])) >= max(FOLDS, 2 * len(dataset.classes))
+    groups = np.unique(dataset.group_id[rows[_is_checked(dataset, rows)]])
+    has_groups = len(groups) >= max(FOLDS, 2 * len(dataset.classes))
     is_small = len(dataset.rows["val"]) < _ENOUGH_TO_CHOOSE and len(rows) <= _MOST_FOR_FOLDS
     return has_groups and is_small and _is_unbiased(plan.config.train)
 

@@ -9,6 +9,7 @@ from cnncli.nn.losses import loss_for
 from cnncli.runtime.task import UNCERTAIN, MultiLabel, SingleLabel
 from cnncli.training.blend import Evidence, fit_blend
 from cnncli.training.candidates import Candidate
+from cnncli.training.probe import fit_probe
 from cnncli.training.ridge import fit_ridge, principal_components
 
 WIDTH = 20
@@ -126,3 +127,13 @@ def test_one_image_of_each_class_is_enough_for_a_head():
     labels = np.arange(2)
     values = made(labels, 5, 5)
     assert accuracy(fit_blend(evidence(values, labels, copies=values + 0.1), CANDIDATES, TWO), values, labels) == 1
+
+
+@pytest.mark.parametrize("candidates", [CANDIDATES[:1], []])
+def test_a_models_suggestions_train_the_head_but_give_no_label_away(candidates):
+    rng = np.random.default_rng(0)
+    values, labels = torch.tensor(rng.normal(size=(400, WIDTH))).float(), rng.integers(0, 2, 400)
+    labels[30:] = Ridge(1).fit(values[:30], 2 * labels[:30] - 1).predict(values[30:]) > 0
+    probe = fit_probe(evidence(values, labels), np.arange(400) < 30, candidates, TWO, 2, 0)
+    assert (probe.held_out_logits.argmax(1).numpy() == labels[:30]).mean() < 0.7
+    assert accuracy(probe, values, labels) > 0.9

@@ -54,12 +54,13 @@ def transfer(pets, backbone_weights):
 
 @pytest.fixture
 def featured(monkeypatch):
-    """How many images went through a frozen backbone, for each time that some were asked for."""
+    """How many images went through a frozen backbone, for each time that the cache lacked some."""
     counts = []
 
     class Counting(features.Progress):
         def __exit__(self, *_):
-            counts.append(self.done)
+            if self.label == "Features" and self.done:
+                counts.append(self.done)
 
     monkeypatch.setattr(features, "Progress", Counting)
     return counts
