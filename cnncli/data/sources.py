@@ -9,6 +9,7 @@ from pathlib import Path
 from cnncli.config.data import Data
 from cnncli.config.data.reading import NAMED_DATA
 from cnncli.data.layouts.decision.records import Request, Verdict
+from cnncli.data.layouts.folders import may_be_classes
 from cnncli.data.layouts.identities import guessed_groups
 from cnncli.data.layouts.named import named_folder
 from cnncli.data.layouts.source import read_source
@@ -46,30 +47,8 @@ def scan(
     evidence = Evidence()
     request = Request(data, known, trained, os.path.abspath(ignored) if ignored else None)
     verdicts = [_read(path, "path", request, evidence) for path in data.paths]
-    samples = _pooled(verdicts, data.paths, evidence)
-    multi_label = any(verdict.multi_label for verdict in verdicts)
-    if len({sample.split for sample in samples if sample.is_labelled}) == 1:  # a lone split is just the data
-        samples = [s._replace(split="train") if s.is_labelled and s.split != "train" else s for s in samples]
-
-    named = {split: path for split in ("val", "test") if isinstance(path := getattr(data, split), str)}
-    for split in ("val", "test"):
-        own = [sample.path for sample in samples if sample.split == split and sample.is_labelled]
-        if own and getattr(data, split) is not None:
-            samples = [sample for sample in samples if sample.split != split]
-            is_named = any(_is_within(own[0], path) or os.path.isfile(path) for path in named.values())
-            if not is_named:
-                evidence.left_out.append(f"the data's own {len(own):,} {split} images, since data.{split} is set")
-    classes = known or {label for sample in samples for label in sample.labels}
-    held_out = data.model_copy(update={"tables": None} | ({"task": "multi"} if multi_label else {}))
-    for split, path in named.items():
-        verdicts.append(extra := _read(path, split, Request(held_out, classes, trained or evidence.table), evidence))
-        labelled = [sample for sample in extra.samples if sample.is_labelled]
-        if not (chosen := [sample for sample in labelled if sample.split == split] or labelled):
-            raise ConfigError(f"the images in {path} have no labels. `cnn predict` can label them.", "data", split)
-        taken = {sample.path for sample in chosen}
-        samples = [s for s in samples if s.path not in taken] + [s._replace(split=split) for s in chosen]
-        evidence.splits.append(f"data.{split}")
-        evidence.unused = [file for file in evidence.unused if file != path]
+    samples = _pooled(_as_class_folders(verdicts, data, evidence), data.paths, evidence)
+    samples = _with_named_splits(samples, verdicts, request, evidence)
     for key in TABLE_KEYS:
         if getattr(data, key) and not any(verdict.used for verdict in verdicts):
             raise ConfigError("applies to label tables only, and this data has none.", "data", key)
@@ -108,20 +87,57 @@ def _read(written: str, key: str, request: Request, evidence: Evidence) -> Verdi
     raise ConfigError(f"{path} does not exist. {advice if advice.startswith('Did') else ''}".strip(), "data", key)
 
 
+def _as_class_folders(verdicts: list[Verdict], data: Data, evidence: Evidence) -> list[Verdict]:
+    """Several folders of bare images, as `cnn train photos/*` names them, are read as they would be in their parent."""
+    names = [canonical(Path(path).name) for path in data.paths]
+    are_heaps = all(map(os.path.isdir, data.paths)) and not any(s.is_labelled for v in verdicts for s in v.samples)
+    are_classes = 1 < len(set(names)) == len(names) and may_be_classes(names) and not any(map(split_within, names))
+    if not (are_heaps and are_classes) or data.labels == "none":
+        return verdicts
+    evidence.labels.append("the folders")
+    return [
+        verdict._replace(samples=[sample._replace(labels=(name,), is_labelled=True) for sample in verdict.samples])
+        for verdict, name in zip(verdicts, names, strict=True)
+    ]
+
+
+def _with_named_splits(
+    samples: list[Sample], verdicts: list[Verdict], request: Request, evidence: Evidence
+) -> list[Sample]:
+    """`data.val` and `data.test` replace the data's own splits. What is read for them is added to `verdicts`."""
+    data = request.data
+    settings = {split: value for split in ("val", "test") if (value := getattr(data, split)) is not None}
+    replaced = [sample for sample in samples if sample.split in settings and sample.is_labelled]
+    samples = [sample for sample in samples if sample.split not in settings]
+    task = "multi" if any(verdict.multi_label for verdict in verdicts) else data.task
+    for split, path in ((split, value) for split, value in settings.items() if isinstance(value, str)):
+        classes = request.known or {label for sample in samples for label in sample.labels}
+        held_out = data.model_copy(update={"tables": None, "task": task})
+        verdicts.append(_read(path, split, Request(held_out, classes, request.trained or evidence.table), evidence))
+        labelled = [sample for sample in verdicts[-1].samples if sample.is_labelled]
+        if not (chosen := [sample for sample in labelled if sample.split == split] or labelled):
+            raise ConfigError(f"the images in {path} have no labels. `cnn predict` can label them.", "data", split)
+        taken = {sample.path for sample in chosen}
+        samples = [s for s in samples if s.path not in taken] + [s._replace(split=split) for s in chosen]
+        evidence.splits.append(f"data.{split}")
+        evidence.unused = [file for file in evidence.unused if file != path]
+    kept = {sample.path for sample in samples} if replaced else set()
+    for split, count in Counter(sample.split for sample in replaced if sample.path not in kept).items():
+        evidence.left_out.append(f"the data's own {count:,} {split} images, since data.{split} is set")
+    return samples
+
+
 def _pooled(verdicts: list[Verdict], paths: list[str], evidence: Evidence) -> list[Sample]:
     """The samples of several sources. One that is named like a split, as in `cnn train train/ test/`, is that."""
     if len(verdicts) == 1:
         return verdicts[0].samples
     pooled: dict[str, tuple[Sample, str]] = {}
     for verdict, path in zip(verdicts, paths, strict=True):
-        split = split_within(Path(path).stem)
-        if split and all(sample.split in ("train", split) for sample in verdict.samples if sample.is_labelled):
-            is_whole = len({sample.split for sample in verdict.samples if sample.is_labelled}) == 1
-            evidence.splits += [Path(path).name] if is_whole else []
-            verdict = (
-                verdict._replace(samples=[s._replace(split=split) for s in verdict.samples]) if is_whole else verdict
-            )
-        for sample in verdict.samples:
+        samples = verdict.samples
+        if (split := split_within(Path(path).stem)) and all(sample.split == "train" for sample in samples):
+            samples = [sample._replace(split=split) for sample in samples]
+            evidence.splits.append(Path(path).name)
+        for sample in samples:
             earlier, source = pooled.setdefault(sample.path, (sample, path))
             if sample.is_labelled and earlier.is_labelled and set(sample.labels) != set(earlier.labels):
                 raise UserError(
@@ -184,7 +200,3 @@ def _without_excluded(samples: list[Sample], data: Data, evidence: Evidence) -> 
     log.info(f"Left out {counted(len(samples) - len(kept), 'image')} of the {len(excluded):,} in data.exclude.")
     evidence.missing -= excluded
     return kept
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return path.startswith(os.path.join(folder, ""))

@@ -62,6 +62,17 @@ def test_several_sources_are_pooled_and_keep_their_splits():
         read(["a", "other.csv"])
 
 
+def test_class_folders_may_be_named_one_by_one():
+    put_classes("d")
+    assert labels_of(read(sorted(Path("d").iterdir()))) == labels_of(read())
+    assert summary(read(["d/fig", "d/lime"], labels="none")) == {"unlabelled": 8}
+
+
+def test_a_label_file_that_is_yet_to_be_filled_takes_no_labels_from_folders():
+    put_classes("d")
+    assert summary(read(put("labels.csv", "file,label\nd/fig/0.png,\nd/lime/0.png,"))) == {"unlabelled": 2}
+
+
 def test_a_named_table_names_the_tables_and_images_that_it_leaves_aside():
     table(["file", "label"], lambda n: [fruit(n)], 12, "d/test.csv")
     manifest = read(table(["file", "label"], lambda n: [fruit(n)], 9, "d/train.csv"))
@@ -177,6 +188,21 @@ def test_a_relabelled_archive_of_the_same_size_and_date_gives_its_new_labels():
     os.utime(put_parquet("set.parquet", [1, 0]), ns=(before.st_atime_ns, before.st_mtime_ns))
     assert Path("set.parquet").stat().st_size == before.st_size
     assert [sample.labels for sample in read("set.parquet").samples] == [("lime",), ("fig",)]
+
+
+def test_a_class_name_in_an_archive_is_taken_literally():
+    names = ["crane", "crane, Grus grus", "N/A"]
+    assert summary(read(put_parquet("set.parquet", [0, 1, 2, -1], names))) == {
+        "classes": tuple(sorted(names)),
+        "train": 3,
+        "unlabelled": 1,
+    }
+
+
+def test_a_test_split_is_only_trained_on_where_it_is_all_the_data():
+    assert summary(read(table(["file", "label"], lambda n: [fruit(n)], 6, "d/test.csv")))["train"] == 6
+    put("e/train/0.png"), put_classes("e/test")
+    assert summary(read("e")) == {"classes": FRUIT, "test": 12, "unlabelled": 1}
 
 
 def test_a_parquet_label_past_its_names():

@@ -174,10 +174,19 @@ def _is_shard(archive: Path) -> bool:
 
 def _entries(archive: Path, data: Data) -> Iterator[Entry]:
     if _TAR.search(archive.name):
-        return _shard(archive, data)
-    if archive.suffix.lower() == ".parquet":
-        return _parquet(archive, data)
-    return read_npz(archive) if archive.suffix.lower() == ".npz" else read_pixel_table(archive)
+        entries = _shard(archive, data)
+    elif archive.suffix.lower() == ".parquet":
+        entries = _parquet(archive, data)
+    elif archive.suffix.lower() == ".npz":
+        entries = read_npz(archive)
+    else:
+        return read_pixel_table(archive)
+    return ((content, {key: _literal(key, value) for key, value in record.items()}) for content, record in entries)
+
+
+def _literal(key: str, value: Any) -> Any:
+    """These formats have real lists, so "tench, Tinca tinca" is one label. In a list of its own, it stays that."""
+    return [value] if isinstance(value, str) and value and re.search("label|class|cls", key, re.I) else value
 
 
 def _library(name: str, extra: str) -> Any:

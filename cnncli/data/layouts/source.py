@@ -43,6 +43,9 @@ def read_source(path: Path, request: Request, evidence: Evidence) -> Verdict:
     else:
         kinds = "a folder nor a table (CSV, TSV, TXT, JSON lines, XLSX) nor an archive (zip, tar, npz, Parquet)"
         raise UserError(f"{path} is neither {kinds}.\n\n{EXPECTED_LAYOUT}")
+    if not verdict.has_split_column and {sample.split for sample in verdict.samples} in ({"val"}, {"test"}):
+        # With no other split beside it, test.csv is simply the data.
+        verdict = verdict._replace(samples=[sample._replace(split="train") for sample in verdict.samples])
     group = request.data.group
     if not group or verdict.has_group_column or (group in BY_FOLDER and any(s.group for s in verdict.samples)):
         return verdict
@@ -54,7 +57,7 @@ def _read_folder(tree: Folder, request: Request, evidence: Evidence) -> Verdict:
     data = request.data
     if data.unlabelled and os.path.isdir(data.unlabelled) and data.unlabelled.startswith(os.path.join(tree.path, "")):
         tree = tree.without(set(read_tree(data.unlabelled).all_images()))
-    if len(tree.all_images()) <= _FEW and not data.images:
+    if len(tree.all_images()) <= _FEW and len(tree.children) < 2 and not data.images:
         files = [Path(file) for file in tree.all_files() if os.path.isfile(file)]
         if packed := list(filter(archives.holds_records, files)):
             evidence.unused += [str(file) for file in files if looks_like_labels(str(file)) and file not in packed]
@@ -159,7 +162,9 @@ def _read_named_table(path: Path, request: Request, evidence: Evidence) -> Verdi
     if request.known and all(Path(image).parent.name in request.known for image in images):
         layout = replace(layout, labels={image: Path(image).parent.name for image in images})
     verdict = decide(tables, layout, request, evidence)
-    if not any(sample.is_labelled for sample in verdict.samples) and data.labels != "none":  # a list of files
+    is_yet_to_fill = data.labels == "auto" and any(table.column("label") is not None for table in tables)
+    if not (any(sample.is_labelled for sample in verdict.samples) or is_yet_to_fill or data.labels == "none"):
+        # A list of files, whose folders or names give the labels.
         by_folder = FolderReader(data, request.known, of_folders := Evidence()).read(tree())
         labels = {s.path: s.labels[0] for s in by_folder if s.is_labelled and s.path in layout.splits}
         verdict = decide(tables, replace(layout, labels=labels), request, evidence)

@@ -45,3 +45,4 @@ class Verdict(NamedTuple):
     used: frozenset[Path] = frozenset()  # the files that had a say
     uses_folders: bool = True  # whether some label comes from a folder or a file name
     has_group_column: bool = False
+    has_split_column: bool = False

@@ -59,7 +59,8 @@ def decide(tables: list[Table], layout: Layout, request: Request, evidence: Evid
             samples.append(Sample(image, labels, split, groups.get(image), uncertain, is_labelled, origin=origin))
     columns = [labelling.answers.asked for labelling in labellings]
     asked = tuple(dict.fromkeys(label for own in columns for label in own)) if all(columns) and not by_folder else ()
-    return Verdict(samples, multi_label, asked, frozenset(used), bool(by_folder), bool(by_column))
+    has_split_column = any(table.split_columns for table in tables)
+    return Verdict(samples, multi_label, asked, frozenset(used), bool(by_folder), bool(by_column), has_split_column)
 
 
 def _from_folders(answered: Collection[str], splits: Mapping[str, list[str]], layout: Layout) -> dict[str, Answer]:

@@ -29,17 +29,27 @@ class Finder:
     def __init__(self, root: str, read: Callable[[], Folder]) -> None:
         """Finds images under `root`. `read` gives its tree, and is called only if some name is not a plain path."""
         self.root, self._read = root, read
+        self._listed: set[str] = set()
         self._wrappers = 0  # how many folders under the root only wrap the next
         self._by_tail: dict[int, dict[Parts, list[Place]]] = {}
 
     @classmethod
     def of(cls, tree: Folder) -> "Finder":
-        return cls(tree.path, lambda: tree)
+        """A finder for a `tree` that has been read already."""
+        finder = cls(tree.path, lambda: tree)
+        finder._listed = set(tree.all_images())
+        return finder
 
     def direct(self, cell: str, start: str) -> str | None:
         """The image that `cell` is the path of, from the folder `start`."""
         path = as_path(cell, start)
-        return path if "\0" not in path and os.path.isfile(path) and is_image_file(path) else None
+        if path in self._listed:
+            return path
+        if "\0" in path or not (os.path.isfile(path) and is_image_file(path)):
+            return None
+        # Windows and macOS open a file under other spellings too, but it must count as one image.
+        listed = (place.path for place in self.find(cell)) if self._listed else ()
+        return next((own for own in listed if os.path.exists(own) and os.path.samefile(own, path)), path)
 
     def find(self, cell: str) -> list[Place]:
         """The images that `cell` could mean. It may lack its extension or leading folders, but never contradict."""

@@ -166,7 +166,7 @@ def _refuse_doubtful_lists(path: str, cells: dict[str, Labels]) -> None:
         raise Ambiguous(f"{path}: is {min(lists)!r} one label or several?", [one, Choice("task", "multi", "several")])
     words = {word for label in alone for word in label.split()}
     are_numbers = all(map(str.isdigit, words)) and any(" " in label for label in alone)
-    if not lists and (len(words) < len(alone) or are_numbers):
+    if not lists and not any(cell.startswith("[") for cell in cells) and (len(words) < len(alone) or are_numbers):
         several = Choice("label_separator", " ", "several")
         raise Ambiguous(f"{path}: is {max(sorted(alone), key=len)!r} one label or several?", [one, several])
 
