@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from cnncli.analysis.evaluate import samples_in, score_run
+from cnncli.analysis.answering import score_run
+from cnncli.analysis.evaluate import samples_in
 from cnncli.config import loading
 from cnncli.config.loading import DataSource, Overrides
 from cnncli.data.groups import Exposure

@@ -11,6 +11,7 @@ from torch import Tensor
 from cnncli.data.images import decode_all
 from cnncli.nn import transforms
 from cnncli.nn.device import as_images, as_pixels
+from cnncli.runs.answers import OUT_OF_FOLD_NOTE
 from cnncli.runtime.engine import PROBABILITIES
 from cnncli.runtime.parallel import batched
 from cnncli.runtime.predictor import Predictor
@@ -60,6 +61,7 @@ class Robustness:
     images: int
     measure: str
     curves: dict[str, Curve]
+    qualifiers: list[str]
 
     def chart(self) -> bytes:
         """A PNG file with a panel for each change."""
@@ -81,9 +83,12 @@ def robustness(evaluation: Evaluation, predictor: Predictor, tta: bool = False) 
     found: dict[tuple[str, float], list[np.ndarray]] = {
         (name, amount): [] for name, change in CHANGES.items() for amount in set(change.amounts) - {change.neutral}
     }
+    unchanged = []
     decoded = decode_all([evaluation.samples[row].source for row in rows], card.preprocessing, "Robustness")
     for batch in batched(decoded, predictor.engine.batch_size):
-        images = as_images(np.stack([np.asarray(image.pixels) for image in batch]))
+        originals = np.stack([np.asarray(image.pixels) for image in batch])
+        images = as_images(originals)
+        unchanged.append(predictor.outputs(originals, tta)[PROBABILITIES])
         changed = [as_pixels(CHANGES[name].apply(images, torch.full((len(batch),), float(n)))) for name, n in found]
         answers = predictor.engine.map(lambda pixels: predictor.outputs(pixels, tta)[PROBABILITIES], changed)
         for parts, probabilities in zip(found.values(), answers, strict=True):
@@ -92,9 +97,11 @@ def robustness(evaluation: Evaluation, predictor: Predictor, tta: bool = False) 
     def scored(parts: list[np.ndarray]) -> float:
         return score(np.concatenate(parts), evaluation.labels[rows], card.task).main
 
-    plain, curves = scored([evaluation.probabilities[rows]]), {}
+    plain, curves = scored(unchanged), {}
     for name, change in CHANGES.items():
         scores = {a: plain if a == change.neutral else scored(found[name, a]) for a in change.amounts}
         harmful = [abs(amount - change.neutral) for amount, value in scores.items() if value < plain - _HARMFUL_DROP]
         curves[name] = Curve(change.unit, scores, f"augment.{change.key}: {max(harmful):g}" if harmful else None)
-    return Robustness(len(rows), card.task.measure, curves)
+    note = "The model has learnt these images or their relatives, so it may bear changes to new ones less well."
+    is_learnt = bool(evaluation.exposure) or OUT_OF_FOLD_NOTE in evaluation.notes
+    return Robustness(len(rows), card.task.measure, curves, [note] * is_learnt)

@@ -21,7 +21,7 @@ from cnncli.runs.split_file import read_split, recorded_groups
 from cnncli.runtime.engine import PROBABILITIES
 from cnncli.runtime.errors import UserError
 from cnncli.scoring.estimate import Estimate
-from cnncli.scoring.evaluation import Evaluation
+from cnncli.scoring.evaluation import Evaluation, model_label_notes
 from cnncli.support import files
 from cnncli.support.progress import log, reporting
 from cnncli.support.text import command
@@ -116,4 +116,6 @@ def _pooled(runs: list[Run], device: str) -> Evaluation:
     if all(line.group_id for line in lines):
         groups = recorded_groups(lines)
     samples = [line.sample(card.multi_label) for line in lines]
-    return Evaluation("out-of-fold", card.task, samples, {PROBABILITIES: np.concatenate(parts)}, groups)
+    outputs = {PROBABILITIES: np.concatenate(parts)}
+    notes = model_label_notes([line.sample(card.multi_label) for line in read_split(runs[0])])
+    return Evaluation("out-of-fold", card.task, samples, outputs, groups, notes=notes)

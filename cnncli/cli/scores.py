@@ -73,9 +73,8 @@ def robustness_text(found: "Robustness") -> str:
         [name, "  ".join(f"{amount:g}: {value:.0%}" for amount, value in curve.scores.items()), curve.advice or ""]
         for name, curve in found.curves.items()
     ]
-    return table(
-        [["change", f"amount: {found.measure} on {found.images:,} images", "would help"], *rows], left=(0, 1, 2)
-    )
+    header = ["change", f"amount: {found.measure} on {found.images:,} images", "would help"]
+    return "\n".join([table([header, *rows], left=(0, 1, 2)), *found.qualifiers])
 
 
 def _groups_text(evaluation: Evaluation) -> str:

@@ -113,7 +113,7 @@ def _lines(dataset: Dataset) -> Iterator[Line]:
                 str(groups.group_id[row]),
                 str(groups.copy_id[row]),
                 "cut" if groups.is_cut[row] else "",
-                sample.group or "",
+                (sample.group or "") if dataset.signatures["group"][row] else "",
                 _EXPOSURES[groups.exposure[row]],
                 as_list(sorted(sample.uncertain)) if sample.uncertain else "",
                 sample.origin,

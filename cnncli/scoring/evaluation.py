@@ -195,7 +195,7 @@ class Evaluation(Displayed):
         if copies := len(self._newest_rows) - scores.images:
             lines.append(f"Copies of one picture count once, which leaves out {counted(copies, 'image')}.")
         if unfair := len(self.samples) - len(self.fair_rows):
-            lines.append(f"Left out {counted(unfair, 'image')} whose labels were not drawn at random.")
+            lines.append(f"Only labels drawn at random are scored, which leaves {counted(unfair, 'image')} unscored.")
         origins = {self.samples[row].origin for row in self.counted_rows}
         if origins - {Origin.GIVEN, Origin.RANDOM}:
             lines.append("These images were picked for labelling, not drawn at random, so the score is biased.")
@@ -351,3 +351,13 @@ class Evaluation(Displayed):
         column = self.task.index(name)
         rows = self.counted_rows[self._known[self.counted_rows, column]]
         return self.probabilities[rows, column], self.task.multi_hot(self.labels[rows])[:, column]
+
+
+def model_label_notes(samples: Sequence[Sample]) -> tuple[str, ...]:
+    """The qualifier for images held out from these training `samples`, if a model labelled some of those."""
+    if not any(sample.origin is Origin.MODEL for sample in samples):
+        return ()
+    return (
+        "The model's own labels in the file were made with knowledge of these images, so this score is flattered. "
+        "Take them back in `cnn label` for a fair one.",
+    )

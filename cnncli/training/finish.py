@@ -17,7 +17,7 @@ from cnncli.runs.report import report_page
 from cnncli.runtime.engine import PROBABILITIES, UNFAMILIAR, Outputs
 from cnncli.runtime.errors import ExportFailed
 from cnncli.scoring.comparison import in_terms_of, paired
-from cnncli.scoring.evaluation import Evaluation
+from cnncli.scoring.evaluation import Evaluation, model_label_notes
 from cnncli.scoring.outcome import Outcome, conclude
 from cnncli.support import files
 from cnncli.support.progress import log, tracked
@@ -94,7 +94,7 @@ def _outcome(model: Model, trained: Trained, splits: Sequence[str]) -> Outcome:
 
 def _evaluate(model: Model, trained: Trained, split: str, head: Answers | None) -> Evaluation:
     dataset, rows, learnt = trained.dataset, trained.dataset.rows[split], learnt_splits(trained.run)
-    notes: tuple[str, ...] = ()
+    notes = model_label_notes(dataset.samples)
     if split == "val" and head and head.includes_val:
         outputs = {PROBABILITIES: head.probabilities[head.find(dataset.images.facts["hash"][rows])[1]]}
         learnt, notes = ("train",), (OUT_OF_FOLD_NOTE,)

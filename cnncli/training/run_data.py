@@ -24,8 +24,8 @@ def dataset_for(
     """The decoded and split images. A `resumed` or grown run keeps its classes, splits and preprocessing."""
     earlier, card = Earlier(), resumed or group.from_main(lambda: parent.card if parent else None)
     if card:
-        source = Run(parent.folder) if parent and not resumed else run
-        earlier = group.from_main(lambda: read_earlier(source, card.classes, is_resumed=bool(resumed)))
+        classes, source = card.classes, Run(parent.folder) if parent and not resumed else run
+        earlier = group.from_main(lambda: read_earlier(source, classes, is_resumed=bool(resumed)))
     if config.train.teacher and not resumed:
         teachers_card, earlier = group.from_main(lambda: inherited(config, manifest, earlier))
         card = card or teachers_card

@@ -73,7 +73,13 @@ for data in arguments.data:
         for kind in arguments.kinds:
             with scratch() as work:
                 write_relatives(work / "data", data, kind, 30 if kind == "frames" else 60)
-                stack = [f"data.path={work / 'data'}", "data.size=32", "data.color=rgb", "data.test=0", "train.epochs=15"]
+                stack = [
+                    f"data.path={work / 'data'}",
+                    "data.size=32",
+                    "data.color=rgb",
+                    "data.test=0",
+                    "train.epochs=15",
+                ]
                 source, settings = (CONFIGS / "digits.yaml", stack) if arguments.stack else (work / "data", [])
                 _, low, high, words = estimate_of(train(source, work / "run", *settings).json)
                 show(kind, words, "covers 50%" if low <= 0.5 <= high else "MISSES 50%")

@@ -128,6 +128,24 @@ def test_patients_are_scored_one_by_one_and_those_that_span_splits_are_reported(
     )
 
 
+def test_only_labels_drawn_at_random_are_held_out_and_scored():
+    origins = {path: ("random", "chosen", "model")[int(path.stem) % 3] for path in folders("d", count=18).glob("*/*")}
+    rows = [f"{path.as_posix()},{path.parent.name},{origin}" for path, origin in origins.items()]
+    run = cnncli.train(config(written("\n".join(["file,label,origin", *rows]), "labels.csv"), data={"val": 0.5}))
+    assert {int(Path(name).stem) % 3 for name, split in splits_of(run).items() if split == "val"} == {0}
+    for found in (run.result["estimate"], cnn_json("evaluate", "--model", run)):
+        assert found["images"] == 6
+        assert "flattered" in " ".join(found["qualifiers"])
+
+
+def test_check_takes_a_heap_and_refuses_what_training_would():
+    shutil.copy(save(scene(0), "heap/first.png"), save(scene(1), "heap/second.png").with_name("again.png"))
+    found = cnn_json("check", "heap")
+    assert ([f["kind"] for f in found["findings"]], found["reading"]["unlabelled"]) == (["duplicate"], 3)
+    folders("d/train", count=2), folders("d/val", ("cat", "wolf"), 1, first=9)
+    assert "wolf" in cnn("check", "d", "--no-labels", status=2).stderr
+
+
 def test_check_shows_groups_of_related_images():
     found = cnn_json("check", shots("d", range(10), kind="turned"), "--no-labels")
     assert sorted([scene_of(path) for path in group] for group in found["related"]) == [[n] * 3 for n in range(10)]

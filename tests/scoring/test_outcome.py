@@ -74,6 +74,15 @@ def test_a_class_whose_answers_are_mostly_wrong_is_not_passed_over():
     assert "b (38% right)" in " ".join(v.finding for v in outcome(val=evaluation([[950, 31], [0, 19]])).verdicts)
 
 
+@pytest.mark.parametrize(("count", "has_shifted"), [(4, False), (60, True)])
+def test_many_unfamiliar_images_mean_that_the_data_has_shifted(count, has_shifted):
+    test = right(0.99, 200)
+    test.outputs["unfamiliar"] = np.arange(200) < count
+    found = outcome(test=test)
+    assert (found.to_json()["test"]["unfamiliar"], found.estimate.images) == (count, 200)
+    assert ("shifted" in found.estimate.qualifiers[0]) == ("images differ" in found.verdicts[0].finding) == has_shifted
+
+
 def test_the_suggested_confidence_gives_what_it_says():
     rng = np.random.default_rng(0)
     sureness = rng.uniform(0.5, 1, 3000) ** 0.3
