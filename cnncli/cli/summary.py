@@ -20,10 +20,9 @@ def summary(
     """Show each layer's shape, parameters and cost."""
     drawing = out and Output(out, "drawing", force, (".svg",))
     from cnncli.api.describe import summary
-    from cnncli.layers.summary import Summary
     from cnncli.reports.drawing import network_svg
 
-    layers = Summary(summary(source, classes, overrides=set_ or ()))
+    layers = summary(source, classes, overrides=set_ or ())
     if drawing:
         log.info(f"Wrote {drawing.write(network_svg(layers))}.")
     if form is Format.json:
