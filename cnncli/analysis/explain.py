@@ -94,11 +94,12 @@ def _explain(source: Source, model: Model, label: str | None) -> Explanation:
     peak = int((column + 0.5) * size[0] / width), int((row + 0.5) * size[1] / height)
     # Grad-CAM is of the class's own logit, which one logistic unit gives only as log-odds.
     grid = grad_cam(network, image, log_odds(index, exclusive=network.layers[-1].out_shape[0] < len(card.classes)))
+    caveat = " (unreliable: this image is unlike any that the model was trained on)" if prediction.unfamiliar else ""
     strips = [
         _heat_strip(original, heat, label, prediction.probabilities[label], covering),
         Strip("What the network gets", [pixels]),
         *_way_through(network, image),
-        Strip("Probabilities", [bars(prediction.top(5))], side=500),
+        Strip("Probabilities" + caveat, [bars(prediction.top(5))], side=500),
     ]
     return Explanation(prediction, label, grid, heat, contact_sheet(strips, columns=_SHOWN_MAPS), peak, covering)
 

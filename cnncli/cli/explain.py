@@ -52,7 +52,10 @@ def explain(
         if form is Format.json:
             say_json(_as_json(found) | {"picture": picture})
         else:
-            say(f"{path}: {found.label} {found.prediction.probabilities[found.label]:.1%}", f"Wrote {picture}.")
+            answer = f"{found.label} {found.prediction.probabilities[found.label]:.1%}"
+            say(
+                f"{path}: " + (f"unfamiliar ({answer})" if found.prediction.unfamiliar else answer), f"Wrote {picture}."
+            )
     if failures:
         log.warning(f"{failures:,} of {len(paths):,} could not be read.")
         raise typer.Exit(UNREADABLE_INPUTS)

@@ -61,6 +61,11 @@ def test_many_images_get_a_picture_each_and_an_unreadable_one_stops_nothing(run)
     assert "must be a folder" in cnn("explain", "in", "--model", run.path, "--out", "why.png", status=2).stderr
 
 
+def test_a_stranger_is_called_unfamiliar(run):
+    save(np.kron(np.eye(2, dtype=np.uint8), np.full((8, 8), 255, np.uint8)), "checks.png")
+    assert "checks.png: unfamiliar (" in cnn("explain", "checks.png", "--model", run.path, "--out", "why.png").stdout
+
+
 def test_no_picture_replaces_one_of_the_images(run):
     save(picture(0, 200), "in/1.png")
     content = save(picture(1, 200), "in/explain-1.png").read_bytes()
