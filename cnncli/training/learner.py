@@ -1,8 +1,9 @@
 """One gradient step, and all that it keeps between steps: optimizers, the weights' average, the loss scale."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -24,6 +25,8 @@ from cnncli.training.plan import RunPlan
 
 _BATCHNORM_MOMENTUM = 0.1
 _SECONDS_TO_REPAY_COMPILING = 300
+WORK_TO_REPAY_NUMBA = 3e11  # forward multiply-adds in a run, which are about ten seconds of training on a laptop
+_BUDGET_TO_REPAY_NUMBA = 60  # seconds
 
 
 class Learner:
@@ -31,6 +34,7 @@ class Learner:
         self.plan, self.settings, self.network, self.group = plan, plan.config.train, network, loader.group
         device, self.cut = self.group.device, loader.features.cut if loader.features else None
         self.loss, self.optimizers = plan.loss.to(device), make_optimizers(network, plan)
+        self.is_sparse = _repays_sparse_backward(plan, network, len(loader.dataset.rows["train"]))
         self.forward = self.group.parallel(self._entry(network), has_idle_weights=network.has_backbone)
         self.compiled: Callable[[Tensor], Tensor] | None = None
         self.may_compile = self.settings.compile == "always" or (
@@ -39,9 +43,8 @@ class Learner:
         # Made only now, when every process has the main one's weights.
         self.average = copy.deepcopy(network).requires_grad_(False) if self.settings.ema else None
         self.fused_norms: AbstractContextManager[Any] = nullcontext()
-        if (
-            network.has_backbone and not self.cut and device.type == "cpu" and not self.may_compile
-        ):  # a GPU gains nothing
+        # On a GPU the extra small operations would cost more than they save.
+        if network.has_backbone and not self.cut and device.type == "cpu" and not self.may_compile:
             image = as_images(loader.dataset.images.take(loader.dataset.rows["train"][:1]))
             self.fused_norms = FusedBatchNorms(network.backbone, network.normalize(image))
         self.scaler = torch.amp.GradScaler(device.type, enabled=plan.precision == "fp16")
@@ -116,6 +119,11 @@ class Learner:
 
     def _entry(self, network: Network) -> nn.Module:
         """The part of the network that batches enter."""
+        if self.is_sparse:
+            with suppress(ImportError):  # Numba has no build for some systems
+                from cnncli.nn.sparse import accelerated
+
+                return accelerated(network.sequential(), is_bf16=self.plan.precision == "bf16")
         return self.cut.after(network) if self.cut else network
 
     def _set_training_mode(self, step: int) -> None:
@@ -164,6 +172,18 @@ class Learner:
         averages, weights = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
         # Early on the average is short, or it would still hold the random first weights.
         torch._foreach_lerp_(averages, weights, 1 - min(self.settings.ema, step / (step + 9)))
+
+
+def _repays_sparse_backward(plan: RunPlan, network: Network, images: int) -> bool:
+    """By a fixed rule, so that runs repeat. A short run should not wait for Numba to load or compile."""
+    train, work = plan.config.train, plan.epochs * images * sum(layer.multiply_adds for layer in network.layers)
+    suits = (
+        network.device.type == "cpu"
+        and not network.has_backbone
+        and plan.precision != "fp16"
+        and train.compile != "always"
+    )
+    return suits and work >= WORK_TO_REPAY_NUMBA and (train.time or math.inf) >= _BUDGET_TO_REPAY_NUMBA
 
 
 def _seed_dropout(group: ProcessGroup, seed: int, step: int) -> None:

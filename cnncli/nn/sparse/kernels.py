@@ -1,0 +1,213 @@
+"""The compiled loops. Maps are channels-last, with a flat row for each image, and all geometry comes as tables of
+offsets into that row, so one compilation suits every shape.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from cnncli.nn.sparse.vectors import LANES, fill, fma, if_wins, load, store
+
+DEAD = 255  # in place of the winner's number, where ReLU gave zero
+
+_BAND = 128  # windows whose winners are listed at a time, so that their part of the input stays in the cache
+
+_inline = numba.njit(inline="always", _nrt=False)  # without reference counting, which would cost more than the sums
+_kernel = numba.njit(parallel=True, cache=True)
+
+
+@_inline
+def _better(value: Any, number: int, best: Any, winner: Any) -> Any:
+    return if_wins(value, best, value, best), if_wins(value, best, fill(number), winner)
+
+
+@_inline
+def _best_of_four(a: Any, b: Any, c: Any, d: Any) -> Any:
+    best, winner = _better(b, 1, a, fill(0))
+    best, winner = _better(c, 2, best, winner)
+    return _better(d, 3, best, winner)
+
+
+@_inline
+def _keep(best: Any, winner: Any, floor: float, pooled: Any, won: Any, at: int) -> None:
+    store(pooled, at, if_wins(best, fill(floor), best, fill(floor)))
+    store(won, at, if_wins(best, fill(floor), winner, fill(DEAD)))
+
+
+@_inline
+def _copy(target: Any, at: int, source: Any, start: int, count: int) -> None:
+    for step in range(0, count, LANES):
+        last = min(step, count - LANES)  # the last vector overlaps the one before, and so stays within the bounds
+        store(target, at + last, load(source, start + last))
+
+
+@_kernel
+def max_pool(maps: Any, windows: Any, places: Any, filters: int, floor: float, out: Any, winners: Any) -> None:
+    """Each image's `maps` at `windows[w] + places[p]`, reduced over p and raised to `floor`; and which p won."""
+    for n in numba.prange(len(maps)):
+        image, pooled, won = maps[n], out[n], winners[n]
+        for w in range(len(windows)):
+            for step in range(0, filters, LANES):
+                f = min(step, filters - LANES)
+                best, winner = load(image, windows[w] + f), fill(0)
+                for p in range(1, len(places)):
+                    best, winner = _better(load(image, windows[w] + places[p] + f), p, best, winner)
+                _keep(best, winner, floor, pooled, won, w * filters + f)
+
+
+@_kernel
+def convolve_and_pool(
+    inputs: Any, weights: Any, bias: Any, windows: Any, places: Any, taps: Any, floor: float, out: Any, winners: Any
+) -> None:
+    """For few input channels and windows of four. Torch is slow to write those large maps, and they are read once."""
+    filters, (pa, pb, pc, pd) = len(bias), places
+    for n in numba.prange(len(inputs)):
+        image, pooled, won = inputs[n], out[n], winners[n]
+        for w in range(len(windows)):
+            for step in range(0, filters, 2 * LANES):
+                f, g = min(step, filters - LANES), min(step + LANES, filters - LANES)
+                a = b = c = d = load(bias, f)
+                e = h = i = j = load(bias, g)
+                for t in range(len(taps)):
+                    one, two, at = (
+                        load(weights, t * filters + f),
+                        load(weights, t * filters + g),
+                        windows[w] + taps[t],
+                    )
+                    xa, xb = fill(image[np.uintp(at + pa)]), fill(image[np.uintp(at + pb)])
+                    xc, xd = fill(image[np.uintp(at + pc)]), fill(image[np.uintp(at + pd)])
+                    a, b, c, d = fma(xa, one, a), fma(xb, one, b), fma(xc, one, c), fma(xd, one, d)
+                    e, h, i, j = fma(xa, two, e), fma(xb, two, h), fma(xc, two, i), fma(xd, two, j)
+                best, winner = _best_of_four(a, b, c, d)
+                _keep(best, winner, floor, pooled, won, w * filters + f)
+                best, winner = _best_of_four(e, h, i, j)
+                _keep(best, winner, floor, pooled, won, w * filters + g)
+
+
+@_inline
+def _add(target: Any, at: int, vector: Any) -> None:
+    store(target, at, fma(fill(1), vector, load(target, at)))
+
+
+@numba.njit(_nrt=False)
+def _multiply(target: Any, bases: Any, to: Any, source: Any, frm: Any, starts: Any, scales: Any, counts: Any) -> None:
+    """A sparse matrix times a dense one, whose rows are the vectors at a start plus each offset in `frm`.
+
+    Row r has `counts[r]` entries in `starts[r]` and `scales[r]`. Its product is added at `bases[r]` plus each of `to`.
+    Six vectors of it, or the last three, stay in registers meanwhile.
+    """
+    for k in range(0, len(to), 6):
+        has_six = k + 3 < len(to)
+        sa, sb, sc = frm[k], frm[k + 1], frm[k + 2]
+        sd, se, sf = (frm[k + 3], frm[k + 4], frm[k + 5]) if has_six else (sa, sb, sc)
+        for row in range(len(bases)):
+            a = b = c = d = e = f = fill(0)
+            for entry in range(counts[row]):
+                scale, start = fill(scales[row, entry]), starts[row, entry]
+                a, b = fma(scale, load(source, start + sa), a), fma(scale, load(source, start + sb), b)
+                c = fma(scale, load(source, start + sc), c)
+                if has_six:
+                    d, e = fma(scale, load(source, start + sd), d), fma(scale, load(source, start + se), e)
+                    f = fma(scale, load(source, start + sf), f)
+            _add(target, bases[row] + to[k], a), _add(target, bases[row] + to[k + 1], b)
+            _add(target, bases[row] + to[k + 2], c)
+            if has_six:
+                _add(target, bases[row] + to[k + 3], d), _add(target, bases[row] + to[k + 4], e)
+                _add(target, bases[row] + to[k + 5], f)
+
+
+@numba.njit(_nrt=False)
+def _list(
+    grads: Any, winners: Any, patches: Any, width: int, d_bias: Any, by_filter: Any, by_patch: Any, both: bool
+) -> None:
+    """The winners' gradients in some windows as a sparse matrix with a row for each filter; with `both`, also with a
+    row for each patch.
+    """
+    (windows, places), filters = patches.shape, len(d_bias)
+    (starts, scales, counts), (patch_starts, patch_scales, patch_counts) = by_filter, by_patch
+    patch_counts.fill(0)
+    for f in range(filters):
+        count, total = np.uintp(0), np.float32(0)
+        for w in range(windows):  # without a branch, which would be mispredicted half of the time
+            at = np.uintp(w * filters + f)
+            starts[f, count], scales[f, count] = w * places + np.intp(winners[at]), grads[at]
+            count += np.uintp(winners[at] != DEAD)
+        for entry in range(count):
+            row, scale = np.uintp(starts[f, entry]), scales[f, entry]
+            starts[f, entry], total = patches.flat[row], total + scale
+            if both:
+                patch_starts[row, patch_counts[row]], patch_scales[row, patch_counts[row]] = f * width, scale
+                patch_counts[row] += 1
+        counts[f], d_bias[f] = count, d_bias[f] + total
+
+
+@numba.njit
+def _backward_of_some(
+    images: Any,
+    inputs: Any,
+    weights: Any,
+    grads: Any,
+    winners: Any,
+    patches: Any,
+    patch: Any,
+    scratch: Any,
+    d_inputs: Any,
+    d_weights: Any,
+    d_bias: Any,
+) -> None:
+    """`patches` has the start in the input of each place in each window, and `patch` the offsets of its vectors.
+    `weights` and `d_weights` hold as many vectors for each filter. An empty `d_inputs` is not computed.
+    """
+    size, filters, width, rows = inputs.shape[1], len(d_bias), len(patch) * LANES, _BAND * patches.shape[1]
+    in_filter, in_weights = np.arange(0, width, LANES), np.arange(0, len(weights), width)
+    image, d_image, grad = scratch[0], scratch[1], np.empty(_BAND * filters, np.float32)
+    by_filter, by_patch = _sparse_matrix(filters, _BAND), _sparse_matrix(rows, filters)
+    for n in range(*images):
+        _copy(image, 0, inputs[n], 0, size)
+        for first in range(0, len(patches), _BAND):
+            own = patches[first : first + _BAND]
+            _copy(grad, 0, grads[n], first * filters, len(own) * filters)
+            _list(grad, winners[n, first * filters :], own, width, d_bias, by_filter, by_patch, len(d_inputs) > 0)
+            _multiply(d_weights, in_weights, in_filter, image, patch, *by_filter)
+            if len(d_inputs):
+                _multiply(d_image, own.reshape(-1), patch, weights, in_filter, *by_patch)
+        if len(d_inputs):
+            _copy(d_inputs[n], 0, d_image, 0, size)
+            d_image.fill(0)
+
+
+@numba.njit
+def _sparse_matrix(rows: int, columns: int) -> Any:
+    return np.empty((rows, columns + 1), np.int32), np.empty((rows, columns + 1), np.float32), np.empty(rows, np.uint32)
+
+
+@_kernel
+def sparse_backward(
+    inputs: Any,
+    weights: Any,
+    grads: Any,
+    winners: Any,
+    patches: Any,
+    patch: Any,
+    scratch: Any,
+    d_inputs: Any,
+    d_weights: Any,
+    d_biases: Any,
+) -> None:
+    """Each thread takes a fixed share of the images and sums on its own, so that the result repeats exactly."""
+    for shard in numba.prange(len(scratch)):
+        images = shard * len(inputs) // len(scratch), (shard + 1) * len(inputs) // len(scratch)
+        _backward_of_some(
+            images,
+            inputs,
+            weights,
+            grads,
+            winners,
+            patches,
+            patch,
+            scratch[shard],
+            d_inputs,
+            d_weights[shard],
+            d_biases[shard],
+        )
