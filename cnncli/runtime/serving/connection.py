@@ -52,6 +52,7 @@ class _Connection(HttpToolsProtocol):
         super().on_headers_complete()
         # Closing while the client still sends would reset the connection, and it would never see an early refusal.
         self._wants_keep_alive, self.cycle.keep_alive = self.cycle.keep_alive, True
+        self.headers[:] = [pair for pair in self.headers if pair[0] != b"connection"]  # older uvicorns look here too
         self._is_in_body = True
 
     def on_message_complete(self) -> None:

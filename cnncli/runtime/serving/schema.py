@@ -44,7 +44,7 @@ class ModelDescription(BaseModel):
     limits: Limits
 
 
-_IMAGE = {"type": "string", "format": "binary", "minLength": 1}
+_IMAGE = {"type": "string", "format": "binary"}
 _FORM = {
     "type": "object",
     "required": [FIELD],
@@ -55,8 +55,8 @@ IMAGES_BODY = {
     "required": True,
     "description": f"An image as the body, or one or more as the multipart field `{FIELD}`.",
     "content": {
-        **{kind: {"schema": _IMAGE} for kind in ("image/jpeg", "image/png", "application/octet-stream")},
-        "multipart/form-data": {"schema": _FORM},
+        "image/*": {"schema": _IMAGE | {"minLength": 1}},
+        "multipart/form-data": {"schema": _FORM, "encoding": {FIELD: {"contentType": "image/*"}}},
     },
 }
 

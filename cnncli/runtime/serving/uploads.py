@@ -72,8 +72,8 @@ class Receiver:
         parser = _FormParser(request.headers, chunks, max_files=self.limits.waiting)
         try:
             form = await parser.parse()
-        except MultiPartException as error:
-            raise HTTPException(400, f"The form cannot be read. {error.message}") from None
+        except (MultiPartException, ValueError) as error:
+            raise HTTPException(400, f"The form cannot be read. {error}") from None
         try:
             _refuse_rules(form)
             uploads = []

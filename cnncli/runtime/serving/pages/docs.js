@@ -4,7 +4,10 @@ import { byId, el, fill } from "../shared/dom.js";
 
 const api = await (await fetch("openapi.json")).json();
 
-const between = (parts, word) => parts.flatMap((part, index) => (index ? [word, part] : part));
+const between = (parts, word) => parts.flatMap((part, index) => (index ? [word, ...part] : part));
+
+/** Descriptions are Markdown, of which ours use only backticks. */
+const prose = (text = "") => text.split("`").map((part, index) => (index % 2 ? el("code", {}, part) : part));
 
 /** A schema's type in words, with links to the named ones. */
 function typeOf(schema = {}) {
@@ -16,7 +19,7 @@ function typeOf(schema = {}) {
   return [schema.type ?? "text"];
 }
 
-const row = (name, type, text) => el("tr", {}, el("th", {}, el("code", {}, name)), el("td", {}, type), el("td.muted", {}, text));
+const row = (name, type, text) => el("tr", {}, el("th", {}, el("code", {}, name)), el("td", {}, type), el("td.muted", {}, prose(text)));
 
 function responseRow([status, { content, description }]) {
   return row(status, typeOf(Object.values(content ?? {})[0]?.schema), description);
@@ -44,8 +47,8 @@ function route(path, method, { description, requestBody, responses, security = a
   const token = security?.length ? '-H "Authorization: Bearer $CNN_TOKEN" ' : "";
   return el("section.panel", { "aria-label": `${method} ${path}` },
     el("h2", {}, el("span.method", {}, method), path),
-    el("p", {}, description),
-    requestBody && el("p", {}, requestBody.description),
+    el("p", {}, prose(description)),
+    requestBody && el("p", {}, prose(requestBody.description)),
     el("pre", {}, `curl ${token}${requestBody ? "-F file=@photo.jpg " : ""}${new URL(path.slice(1), location)}`),
     el("table", {}, Object.entries(responses).sort().map(responseRow)),
     trial(method, path, requestBody));
