@@ -25,6 +25,7 @@ def train(
     backbone: str | None = None,
     resume: PathLike | None = None,
     start_from: PathLike | None = None,
+    teacher: PathLike | None = None,
     device: str = "auto",
     processes: int = 1,
     quiet: bool = False,
@@ -40,6 +41,8 @@ def train(
         backbone: The pretrained model to take, such as "resnet18", in place of the automatic choice.
         resume: A run to go on with. With `source` as well, it is started if it does not exist.
         start_from: An earlier run whose settings, weights and split the new one starts from.
+        teacher: A run to distil: into a small pretrained network, or into the one that a config describes.
+            Without `source`, on the teacher's own data.
         device: auto, cpu, cuda, cuda:N or mps.
         processes: Train in this many local processes, one for each GPU.
         quiet: Show only warnings on stderr.
@@ -50,6 +53,7 @@ def train(
     """
     changes = loading.parse_overrides(overrides) | ({} if time is None else {"train.time": time})
     changes = {"model.0.pretrained.name": backbone, **changes} if backbone else changes
+    changes = {"train.teacher": os.fspath(teacher), **changes} if teacher else changes
     out, resume, start_from = (None if path is None else Path(path) for path in (out, resume, start_from))
     if resume and out and out != resume:
         raise UserError("--resume goes on in the run's own folder, so it takes no other --out.")
@@ -60,7 +64,7 @@ def train(
             return resumed(existing, source, origin | changes)
         if start_from:
             return grown_from(Run(start_from), source, changes)
-        if source is None:
+        if source is None and not changes.get("train.teacher"):
             raise UserError(
                 f"There is no run in {resume}." if resume else "Name a config, or a folder or table of images."
             )

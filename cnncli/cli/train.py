@@ -37,6 +37,10 @@ def train(
         Path | None,
         typer.Option("--from", metavar="RUN", help="Start from an earlier run's settings, weights and split."),
     ] = None,
+    teacher: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="Distil this run into a small, fast model, or into the config's network."),
+    ] = None,
     folds: Annotated[
         int | None, typer.Option(min=2, metavar="N", help="Cross-validate: train N times, and give mean and spread.")
     ] = None,
@@ -50,8 +54,8 @@ def train(
     source = one_or_several(sources) if sources else None
     overrides = settings(set_, backbone, train_time=time)
     if folds:
-        if source is None or start_from or processes > 1 or machine.rank() is not None:
-            raise UserError("--folds takes a config or data, in one process, without --from.")
+        if source is None or start_from or teacher or processes > 1 or machine.rank() is not None:
+            raise UserError("--folds takes a config or data, in one process, without --from or --teacher.")
         from cnncli.api.folds import cross_validate
         from cnncli.cli.scores import folds_text
 
@@ -65,7 +69,14 @@ def train(
     from cnncli.api.train import train
 
     run = train(
-        source, out=out, overrides=overrides, resume=resume, start_from=start_from, device=device, processes=processes
+        source,
+        out=out,
+        overrides=overrides,
+        resume=resume,
+        start_from=start_from,
+        teacher=teacher,
+        device=device,
+        processes=processes,
     )
     if machine.rank():
         return None

@@ -1,5 +1,6 @@
 """From what a command was given (a config, data, or an earlier run) to the config and the images that it stands for."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -18,13 +19,23 @@ from cnncli.layers import stack
 from cnncli.runs.folder import Run
 from cnncli.runs.model import Model
 from cnncli.runtime.errors import UserError, listed
-from cnncli.support.progress import log
+from cnncli.support.progress import log, reporting
 from cnncli.support.text import command
 
 if TYPE_CHECKING:
     from cnncli.data.manifest import Manifest
 
-_SETTLED_AT_START = ("epochs", "batch_size", "lr", "momentum", "weight_decay", "finetune", "precision", "start_from")
+_SETTLED_AT_START = (
+    "epochs",
+    "batch_size",
+    "lr",
+    "momentum",
+    "weight_decay",
+    "finetune",
+    "precision",
+    "start_from",
+    "teacher",
+)
 # What a stopped run can take up without becoming another run.
 _MAY_CHANGE = (
     "augment.",
@@ -36,6 +47,7 @@ _PLACES = (
     *(f"data.{key}" for key in ("path", "val", "test", "images", "exclude", "unlabelled")),
     *(f"data.{key}" for key in ("labels", "tables", "subset", "split_column", "split_values")),
 )
+_OF_THE_NETWORK = ("size", "color", "resize")  # the `data` keys that a config does not take over from a teacher
 
 Changes = Mapping[str, Any]  # parsed overrides
 Kind = TypeVar("Kind", bound=Settings, covariant=True)
@@ -78,20 +90,21 @@ class Setup(Generic[Kind]):
         return Setup(self.document, config, self._manifest)
 
 
-def resolve(source: ConfigSource, changes: Changes, device: str = "auto") -> Setup[Config]:
-    """A config's settings, a run's, or those chosen for a folder or table of images."""
-    if loading.is_config(source):
-        return _checked(loading.read(source, changes))
+def resolve(source: ConfigSource | None, changes: Changes, device: str = "auto") -> Setup[Config]:
+    """A config's settings, a run's, or those chosen for images: these, or with no `source` a teacher's."""
+    if source is not None and loading.is_config(source):
+        return _checked(_following_teacher(loading.read(source, changes)))
     if isinstance(source, str | os.PathLike) and (run := Run(Path(source))).exists:
-        return _of_run(run, loading.read(run.config_file, changes))
+        return _of_run(run, _following_teacher(loading.read(run.config_file, changes)))
     return chosen_for(data_only(source, changes), changes, device)[0]
 
 
-def data_only(data: DataSource, changes: Changes) -> Setup[Settings]:
+def data_only(data: DataSource | None, changes: Changes) -> Setup[Settings]:
     """The settings for some data, with no model, and so without the `changes` to one."""
     document = loading.override(
         Document("", {"data": {"path": data}}), {k: v for k, v in changes.items() if not _is_of_model(k)}
     )
+    document = _following_teacher(document, own_keys=("size",))
     return Setup(document, loading.validate_as(Settings, document))
 
 
@@ -99,7 +112,9 @@ def chosen_for(
     given: Setup[Settings], changes: Changes, device: str, scratch: bool = False
 ) -> tuple[Setup[Config], str]:
     """The automatic choice for `given` data, in which each of the `changes` replaces one value; and that in words."""
+    from cnncli.data.unlabelled import unlabelled_samples
     from cnncli.training.auto import choose, survey
+    from cnncli.training.student import choose_student
 
     of_model = {key: value for key, value in changes.items() if _is_of_model(key)}
     if isinstance(of_model.get("model.0.pretrained"), str):  # a bare name leaves the layer's other options alone
@@ -107,7 +122,13 @@ def chosen_for(
     backbone = loading.backbone_named(of_model)
     scratch = scratch or ("model" in of_model and not backbone)
     with given.locating():
-        choice = choose(survey(given.manifest, given.config.data), given.config, device, scratch, backbone)
+        found = survey(given.manifest, given.config.data)
+        if given.config.train.teacher and not scratch:
+            with reporting(logging.ERROR):  # training lists them again, and says what it found
+                unlabelled = len(unlabelled_samples(given.manifest, given.config.data))
+            choice = choose_student(found, unlabelled, given.config, device, backbone)
+        else:
+            choice = choose(found, given.config, device, scratch, backbone)
     log.info(choice.plan)
     document = loading.override(loading.with_defaults(given.document, choice.values), of_model)
     return Setup(document, loading.validate(document), given.manifest), choice.plan
@@ -115,21 +136,21 @@ def chosen_for(
 
 def grown_from(earlier: Run, source: ConfigSource | None, changes: Changes) -> Setup[Config]:
     """An earlier run's settings on new data, or a config of its own, starting from that run's weights and split."""
-    if not (earlier.model_file.exists() and earlier.split_file.exists()):
-        raise UserError(f"--from needs a run's folder with a model and its split.csv, and {earlier} is not one.")
+    _require_model(earlier, "--from")
     changes = {"train.start_from": os.fspath(earlier), **changes}
     if source is not None and loading.is_config(source):
-        setup = _checked(loading.read(source, changes))
+        setup = _checked(_following_teacher(loading.read(source, changes)))
         return setup.with_config(_with_backbone_of(loading.load_config(earlier.config_file), setup.config))
     document = loading.read(earlier.config_file, {"train.precision": "auto"})  # this may be another machine
-    data = document.values["data"]
-    for key in (
-        ("val", "test", "images") if isinstance(source, str | os.PathLike) and isinstance(data.get("path"), str) else ()
-    ):
-        if isinstance(data.get(key), str) and Path(data[key]).is_relative_to(data["path"]):  # it moves with the data
-            data[key] = os.path.join(os.path.abspath(source), os.path.relpath(data[key], data["path"]))  # type: ignore[arg-type]
+    document.values["data"] = _moved(document.values["data"], source)
+    teacher = document.values["train"].get("teacher")
+    if "train.teacher" not in changes and teacher and not Run(Path(teacher)).model_file.exists():
+        log.warning(f"The teacher {teacher} is gone, so this run learns from the labels alone.")
+        changes = {"train.teacher": None, **changes}
+    if not changes.get("train.teacher", teacher):
+        document.values["data"].pop("unlabelled", None)
     changes = changes if source is None else {"data.path": source, **changes}
-    return _of_run(earlier, loading.override(document, changes))
+    return _of_run(earlier, _following_teacher(loading.override(document, changes)))
 
 
 def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Config]:
@@ -143,7 +164,12 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
     if source is not None and not loading.is_config(source):
         changes, source = {"data.path": source, **changes}, None
     stored = loading.load_config(run.config_file)
-    wanted = _checked(loading.read(source, changes)) if source else _of_run(run, loading.read(run.config_file, changes))
+    document = loading.read(source or run.config_file, changes)
+    if source and stored.train.teacher:  # what the config took over from the teacher, which may be gone
+        document = _with_data_of(run, loading.with_defaults(document, {"train": {"teacher": stored.train.teacher}}))
+    if not run.checkpoint_file.exists() and not run.is_finished:
+        document = _following_teacher(document)
+    wanted = _checked(document) if source else _of_run(run, document)
     left_open = {
         section: {
             key: getattr(getattr(stored, section), key)
@@ -182,6 +208,42 @@ def _with_backbone_of(stored: Config, config: Config) -> Config:
     if not (config.backbone and stored.backbone):
         return config
     return config.model_copy(update={"model": [config.backbone.settled_as(stored.backbone), *config.model[1:]]})
+
+
+def _require_model(run: Run, option: str) -> None:
+    if not (run.model_file.exists() and run.split_file.exists() and run.config_file.exists()):
+        raise UserError(f"{option} needs a run's folder with a model and its split.csv, and {run} is not one.")
+
+
+def _following_teacher(document: Document, own_keys: tuple[str, ...] = _OF_THE_NETWORK) -> Document:
+    """A student's settings, which read and split the data as its teacher's do. Other settings stay as they are."""
+    train = document.values.get("train")
+    if not (isinstance(train, dict) and isinstance(train.get("teacher"), str) and train["teacher"]):
+        return document
+    _require_model(teacher := Run(Path(train["teacher"])), "--teacher")
+    if not teacher.is_finished:
+        raise UserError(f"The teacher has not finished. Go on with `{teacher.resume_command}`.")
+    return _with_data_of(teacher, document, (*own_keys, "unlabelled"))
+
+
+def _with_data_of(run: Run, document: Document, own_keys: tuple[str, ...] = _OF_THE_NETWORK) -> Document:
+    """The document, with the run's `data` keys for those that it lacks, apart from its `own_keys`."""
+    if not isinstance(given := document.values.get("data") or {}, dict):
+        return document  # validating it will say so
+    data = _moved(loading.read(run.config_file, {}).values["data"], given.get("path"))
+    left_out = (*own_keys, "fold", *(("path",) if document.in_memory else ()))
+    document.values["data"] = {key: value for key, value in given.items() if value is not None or key != "path"}
+    return loading.with_defaults(document, {"data": {key: data[key] for key in data if key not in left_out}})
+
+
+def _moved(data: dict[str, Any], path: object) -> dict[str, Any]:
+    """A `data` section for the images at another `path`: what lay inside the old data lies inside the new."""
+    if not (isinstance(path, str | os.PathLike) and isinstance(old := data.get("path"), str)):
+        return data
+    inside = [
+        k for k in ("val", "test", "images") if isinstance(data.get(k), str) and Path(data[k]).is_relative_to(old)
+    ]
+    return data | {key: os.path.join(os.path.abspath(path), os.path.relpath(data[key], old)) for key in inside}
 
 
 def _is_of_model(key: str) -> bool:
