@@ -3,9 +3,8 @@
 import json
 import os
 import shutil
-import time
-from dataclasses import dataclass
-from itertools import islice, repeat, takewhile
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +15,22 @@ from cnncli.analysis.evaluate import score_samples
 from cnncli.data.images import decode_all
 from cnncli.data.tree import find_images
 from cnncli.runs.folder import Run
-from cnncli.runs.model import ModelSource, find_model, onnx_output
+from cnncli.runs.lineage import learnt_splits
+from cnncli.runs.model import Model, ModelSource, find_model, onnx_output
+from cnncli.runs.speed import Measured, images_per_second
 from cnncli.runs.split_file import Line, read_split
-from cnncli.runtime.card import Card
+from cnncli.runtime.card import Card, StoredRules
 from cnncli.runtime.engine import OnnxEngine
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.runtime.predictor import Predictor
+from cnncli.runtime.seal import ONNX_KEY
+from cnncli.runtime.task import Thresholds
 from cnncli.support import files
 from cnncli.support.outputs import Output, protecting_inputs
+from cnncli.support.progress import log
 
-_CHECK_IMAGES, _CALIBRATION_IMAGES = 16, 128
+_CHECK_IMAGES = 16
+_CALIBRATION_IMAGES, _CALIBRATION_BYTES = (128, 1000), 200_000_000  # as many as fit, within these bounds
 
 _BUNDLE_README = """# An image classifier
 
@@ -40,28 +45,36 @@ Run that in this folder. It should print what reference.json holds, to within 0.
     for answer in Predictor(OnnxEngine("model.onnx")).predict(["photo.jpg"]):
         print(answer.label, answer.probabilities)
 
+To serve it over HTTP, with a page at http://127.0.0.1:8000/ and the API at /docs (`--help` lists the options):
+
+    pip install -r requirements-serving.txt
+    python -m predictor.serving
+    curl -F file=@reference.png http://127.0.0.1:8000/predict
+
 HEIC photos also need `pip install pillow-heif` (whose wheels are under the GPLv2), DICOM files `pydicom`, and
 multi-band TIFFs `tifffile imagecodecs`.
+"""
+_SERVING_REQUIREMENTS = """-r requirements.txt
+fastapi>=0.115
+httptools>=0.6
+prometheus-client>=0.20
+python-multipart>=0.0.18
+uvicorn>=0.30
+uvloop>=0.19; sys_platform != "win32"
 """
 
 PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Measured:
-    bytes: int
-    images_per_second: float
-    score: float  # accuracy, or mAP
-
-
-@dataclass(frozen=True)
 class Exported:
     path: Path
-    difference: float  # the largest in any probability, between the 32-bit export and torch
+    difference: float | None  # the largest in any probability between fp32 and torch; None for a user's module
     checked_images: int
-    fp32: Measured | None = None  # these three only for int8
+    fp32: Measured | None = None  # these four only for int8
     int8: Measured | None = None
     scored_images: int = 0
+    layers_in_int8: float | None = None  # the share that compute in 8 bits; all store their weights so
 
 
 @protecting_inputs()
@@ -72,6 +85,9 @@ def export(
     bundle: PathLike | None = None,
     int8: bool = False,
     max_drop: float = 1.0,
+    min_confidence: float | None = None,
+    thresholds: Thresholds = None,
+    always_answer: bool = False,
     images: PathLike | None = None,
     force: bool = False,
 ) -> Exported:
@@ -81,40 +97,89 @@ def export(
         model: A run, its weights file or a loaded model; by default the newest finished run.
         out: The file. By default `model.onnx` (or `model.int8.onnx`) beside the weights.
         bundle: In place of a file, a new folder with the model and a predictor that needs no torch.
-        int8: Quantise, calibrating on the run's training images and scoring on its validation images.
-        max_drop: Refuse an int8 model that loses more than this many points.
+        int8: Quantise, calibrating on the run's training images and scoring on its held-out images.
+        max_drop: The points that int8 may lose. Past them fewer layers compute in 8 bits, and at last it is refused.
+        min_confidence: A rule for the file to answer by, unless its caller gives another; see `predict`.
+        thresholds: Likewise.
+        always_answer: Likewise.
         images: Images to check on, in place of the run's own.
         force: Replace a file that is no earlier export, or write into a folder that holds files.
     """
     found = find_model(model, "cpu")
-    lines, card = read_split(found.run) if found.run else [], found.card
+    lines, rules = read_split(found.run) if found.run else [], _rules(found, min_confidence, thresholds, always_answer)
     target = _target(found.file, out, bundle, int8, force)
-    held_out = [line for line in lines if line.split == "val"] or [line for line in lines if line.split == "test"]
+    if rules and target.path.resolve() == found.file.with_suffix(".onnx").resolve():
+        raise UserError(f"{target.path} answers for its run, and so holds no rules. Name an --out or a --bundle.")
+    held_out = _held_out(found.run, lines) if found.run else []
     if int8 and not held_out:
         raise UserError("--int8 needs the model's run, with validation images to measure the loss on.")
     paths = (
         list(islice(find_images([os.fspath(images)]), 1000)) if images else [line.path for line in held_out or lines]
     )
-    pixels = _some_pixels(paths, card, _CHECK_IMAGES)
-    content, difference = found.to_onnx(pixels, is_exact=not int8)
-    result = Exported(target.path, difference, len(pixels))
+    if found.is_onnx or found.layers:
+        pixels = _some_pixels(paths, found.card, _CHECK_IMAGES)
+        content, difference = found.to_onnx(pixels, is_exact=not int8, rules=rules)
+        result = Exported(target.path, difference, len(pixels))
+    else:
+        content, result = _runs_own_export(found, not int8, rules), Exported(target.path, None, 0)
     if int8:
-        from cnncli.nn.quantize import quantize
-
-        training = _some_pixels([line.path for line in lines if line.split == "train"], card, _CALIBRATION_IMAGES)
-        before = _measure(content, held_out, pixels)
-        after = _measure(content := quantize(content, training[:, None]), held_out, pixels)
-        if (drop := 100 * (before.score - after.score)) > max_drop + 1e-9:
-            raise CnnError(
-                f"int8 loses {drop:.1f} points ({before.score:.1%} to {after.score:.1%} on {len(held_out):,} images), "
-                f"over the {max_drop:g} allowed, so nothing was written. --max-drop {np.ceil(drop):g} accepts that."
+        if found.run and held_out[0].split in learnt_splits(found.run):
+            log.warning(
+                "The model has learnt its validation images, so int8 may lose more on new ones than shows here."
             )
-        result = Exported(target.path, difference, len(pixels), before, after, len(held_out))
+        content, result = _quantized(content, result, lines, held_out, max_drop)
     if bundle:
         _write_bundle(target, content)
     else:
         target.write(content)
     return result
+
+
+def _rules(
+    model: Model, min_confidence: float | None, thresholds: Thresholds, always_answer: bool
+) -> StoredRules | None:
+    model.rules(min_confidence, thresholds, always_answer)  # refuses what does not suit the model
+    by_name = dict.fromkeys(model.classes, thresholds) if isinstance(thresholds, int | float) else thresholds or {}
+    rules = StoredRules(min_confidence or 0.0, {name: float(value) for name, value in by_name.items()}, always_answer)
+    return None if rules == StoredRules() else rules
+
+
+def _held_out(run: Run, lines: list[Line]) -> list[Line]:
+    """The validation images; or the test images, if there are no others or the model went on to learn those."""
+    val, test = ([line for line in lines if line.split == split] for split in ("val", "test"))
+    return test or val if "val" in learnt_splits(run) else val or test
+
+
+def _runs_own_export(model: Model, is_exact: bool, rules: StoredRules | None) -> bytes:
+    """A user's module cannot be built again, so this is the file that was checked when its training ended."""
+    from cnncli.nn.onnx_edits import with_metadata
+
+    engine = model.engine
+    assert isinstance(engine, OnnxEngine)
+    kept = {key: value for key, value in engine.metadata.items() if key != ONNX_KEY and is_exact and not rules}
+    card = replace(model.card, rules=rules or model.card.rules)
+    return with_metadata(Path(engine.name).read_bytes(), kept | card.to_metadata())
+
+
+def _quantized(
+    content: bytes, result: Exported, lines: list[Line], held_out: list[Line], max_drop: float
+) -> tuple[bytes, Exported]:
+    """The fastest 8-bit model that loses no more than `max_drop` on the `held_out` images."""
+    from cnncli.nn.quantize import attempts, quantize
+
+    card, before = OnnxEngine(content).card, _measure(content, held_out)
+    count = np.clip(_CALIBRATION_BYTES // np.prod(card.preprocessing.shape), *_CALIBRATION_IMAGES)
+    training = _some_pixels([line.path for line in lines if line.split == "train"], card, count)
+    for attempt in attempts(content, training):
+        after = _measure(smaller := quantize(content, attempt), held_out)
+        if (drop := 100 * (before.score - after.score)) <= max_drop + 1e-9:
+            found = {"fp32": before, "int8": after, "scored_images": len(held_out), "layers_in_int8": attempt.share}
+            return smaller, replace(result, **found)  # type: ignore[arg-type]
+        log.info(f"With {attempt.share:.0%} of its layers computing in 8 bits, the model loses {drop:.1f} points.")
+    raise CnnError(
+        f"int8 loses {drop:.1f} points ({before.score:.1%} to {after.score:.1%} on {len(held_out):,} images), "
+        f"over the {max_drop:g} allowed, so nothing was written. --max-drop {np.ceil(drop):g} accepts that."
+    )
 
 
 def _target(weights: Path, out: PathLike | None, bundle: PathLike | None, int8: bool, force: bool) -> Output:
@@ -139,14 +204,11 @@ def _some_pixels(paths: list[str], card: Card, count: int) -> np.ndarray:
     return np.stack(found)
 
 
-def _measure(content: bytes, lines: list[Line], pixels: np.ndarray) -> Measured:
+def _measure(content: bytes, lines: list[Line]) -> Measured:
     engine = OnnxEngine(content)
-    samples = [line.sample(engine.card.multi_label) for line in lines]
-    score = score_samples(Predictor(engine), samples, "val").scores.main
-    batch, started = np.resize(pixels, (engine.batch_size, *pixels.shape[1:])), time.perf_counter()
-    batches = takewhile(lambda _: time.perf_counter() < started + 0.5, repeat(batch))
-    done = len(batch) * len(list(engine.map(engine, batches)))
-    return Measured(len(content), done / (time.perf_counter() - started), score)
+    evaluation = score_samples(Predictor(engine), [line.sample(engine.card.multi_label) for line in lines], "val")
+    score = replace(evaluation, rules=None).scores.main  # whatever rules the file stores
+    return Measured(len(content), images_per_second(engine, engine.card.preprocessing.shape), score)
 
 
 def _write_bundle(model: Output, content: bytes) -> None:
@@ -158,6 +220,7 @@ def _write_bundle(model: Output, content: bytes) -> None:
         shutil.copytree(package, partial / "predictor", ignore=skipped, dirs_exist_ok=True)
         onnx_output(partial / model.path.name, force=True).write(content)
         files.write(partial / "requirements.txt", "numpy>=2\nonnxruntime>=1.20\npillow>=11.3\n")
+        files.write(partial / "requirements-serving.txt", _SERVING_REQUIREMENTS)
         files.write(partial / "README.md", _BUNDLE_README)
         # Generated, so that no one's training image travels with the model.
         colours = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

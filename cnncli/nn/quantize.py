@@ -1,49 +1,215 @@
-"""From a 32-bit ONNX model to an 8-bit one."""
+"""From a 32-bit ONNX model to an 8-bit one that answers alike.
+
+Only the layers up to the embedding are quantised. The output layer and the cut for unfamiliar images stay in floats,
+and are fitted again to the embeddings as the quantised layers give them.
+"""
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import onnx
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx.helper import make_node
 from onnxruntime import quantization
 
-from cnncli.runtime.engine import INPUT
+from cnncli.nn.onnx_edits import constants, leading_to, set_nodes, store
+from cnncli.runtime.engine import EMBEDDINGS, INPUT, PROBABILITIES, UNFAMILIAR, OnnxEngine
+from cnncli.support.progress import tracked
+
+_IMAGES_FOR_RANGES = 128
+_PENALTIES = np.geomspace(1e4, 1e-3, 15)  # beside the embeddings' mean squared distance from their centre
+_STRANGE_QUANTILE = 0.9  # near enough to the cut to move as it should, and low enough to be measured well
 
 
-def quantize(content: bytes, batches: Iterable[np.ndarray]) -> bytes:
-    """`batches` of pixels, all of one size, set the range of each activation."""
-    original, feeds = onnx.load_from_string(content), ({INPUT: pixels} for pixels in batches)
-    kinds = {node.op_type for node in original.graph.node}
-    if "LayerNormalization" in kinds:
-        # Such networks have activations too spiky for fixed ranges, so theirs are taken as they run.
-        return _through_files(original, quantization.quantize_dynamic, op_types_to_quantize=["MatMul"])
-    convolutions = [number for number, node in enumerate(original.graph.node) if node.op_type == "Conv"] or [0]
-    # The input's scaling and the last steps to the probabilities cost nothing, and need their precision.
-    last = max(number for number, node in enumerate(original.graph.node) if node.op_type == "Gemm")
-    outer = [node.name for number, node in enumerate(original.graph.node) if not convolutions[0] <= number < last]
-    return _through_files(
-        original,
-        quantization.quantize_static,
-        calibration_data_reader=SimpleNamespace(get_next=lambda: next(feeds, None)),
-        activation_type=quantization.QuantType.QUInt8,
-        nodes_to_exclude=outer,
+@dataclass(frozen=True)
+class Observed:
+    """What a graph makes of some images."""
+
+    embeddings: np.ndarray
+    strangeness: np.ndarray | None  # None if the model has no measure of it
+
+
+@dataclass(frozen=True)
+class Attempt:
+    pixels: np.ndarray  # training images
+    in_fp32: Observed
+    share: float  # of the layers, counted from the last, that compute in 8 bits; the others only store weights so
+
+
+def attempts(content: bytes, pixels: np.ndarray) -> Iterator[Attempt]:
+    """Ways to quantise this model with the `pixels` of some training images, from the fastest to the most faithful."""
+    model = onnx.load_from_string(content)
+    in_fp32 = _observe(model, pixels)
+    # A CNN's first layers lose the most: their channels differ most in range, and must share one.
+    for share in (1.0, 0.0) if _has_spiky_activations(model) else (1.0, 0.75, 0.0):
+        yield Attempt(pixels, in_fp32, share)
+
+
+def quantize(content: bytes, attempt: Attempt) -> bytes:
+    """The 8-bit model for a 32-bit one's `content`, made as one of its `attempts` says."""
+    model = onnx.load_from_string(content)
+    metadata, layers = {entry.key: entry.value for entry in model.metadata_props}, _weighted_layers(model)
+    first = round(len(layers) * (1 - attempt.share))
+    if layers[first:] and _has_spiky_activations(model):
+        _multiply_in_int8(model, {layer.name for layer in layers[first:] if layer.op_type == "MatMul"})
+    elif layers[first:]:
+        model = _with_fixed_ranges(model, layers[first], layers[-1], attempt.pixels[:_IMAGES_FOR_RANGES])
+    _store_in_int8(model, _weighted_layers(model))
+    in_int8 = _observe(model, attempt.pixels)
+    _refit_output(model, attempt.in_fp32.embeddings, in_int8.embeddings)
+    if attempt.in_fp32.strangeness is not None and in_int8.strangeness is not None:
+        _move_cut(model, attempt.in_fp32.strangeness, in_int8.strangeness)
+    onnx.helper.set_model_props(model, metadata)
+    return model.SerializeToString()
+
+
+def _has_spiky_activations(model: ModelProto) -> bool:
+    """Transformers and ConvNeXt have a few values far above the rest, which no fixed range suits."""
+    return any(node.op_type == "LayerNormalization" for node in model.graph.node) and any(
+        layer.op_type == "MatMul" for layer in _weighted_layers(model)
     )
 
 
-def _through_files(original: onnx.ModelProto, quantizer: Callable[..., None], **options: Any) -> bytes:
+def _weighted_layers(model: ModelProto) -> list[NodeProto]:
+    """The layers before the embedding whose weights are floats. A backbone's pooling needs its precision."""
+    floats = {name for name, tensor in constants(model).items() if tensor.data_type == TensorProto.FLOAT}
+    return [
+        node
+        for node in leading_to(model, EMBEDDINGS)
+        if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in floats and "oddest" not in node.name
+    ]
+
+
+def _with_fixed_ranges(model: ModelProto, first: NodeProto, last: NodeProto, pixels: np.ndarray) -> ModelProto:
+    """The layers from `first` to `last` in 8 bits, with each activation's range set by these `pixels`."""
+    nodes, feeds = leading_to(model, EMBEDDINGS), ({INPUT: image[None]} for image in pixels)
+    names = [node.name for node in nodes]
+    chosen = names[names.index(first.name) : names.index(last.name) + 1]
+    chosen += [node.name for node in nodes if node.op_type in ("Relu", "Clip") and node.input[0] == last.output[0]]
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
-        onnx.save(original, source)
+        onnx.save(model, source)
         logging.disable(logging.WARNING)  # it advises on the root logger
         try:
-            # Weights of 7 bits: processors without VNNI overflow on 8, and the file may run anywhere.
-            quantizer(source, target, per_channel=True, reduce_range=True, **options)
+            quantization.quantize_static(
+                source,
+                target,
+                SimpleNamespace(get_next=lambda: next(feeds, None)),
+                nodes_to_quantize=chosen,
+                activation_type=quantization.QuantType.QUInt8,
+                per_channel=True,
+                reduce_range=True,  # weights of 7 bits: processors without VNNI overflow on 8
+            )
         finally:
             logging.disable(logging.NOTSET)
-        quantized = onnx.load(target)
-    onnx.helper.set_model_props(quantized, {entry.key: entry.value for entry in original.metadata_props})
-    return quantized.SerializeToString()
+        return onnx.load(target)
+
+
+def _multiply_in_int8(model: ModelProto, names: set[str]) -> None:
+    """These matrix products in 8 bits, with a range for each token, taken as the model runs.
+
+    ONNX Runtime's own dynamic quantiser takes one range for a whole batch, so that an answer depends on its neighbours.
+    """
+    last_axis, tiny = store(model, "int8.axis", np.array([-1])), store(model, "int8.tiny", np.array(1e-12, np.float32))
+    step, zero = (
+        store(model, "int8.step", np.array(1 / 127, np.float32)),
+        store(model, "int8.zero", np.array(128, np.uint8)),
+    )
+
+    def in_int8(node: NodeProto) -> list[NodeProto]:
+        # Weights of 7 bits: processors without VNNI overflow on 8.
+        weights, scales = _rounded(numpy_helper.to_array(constants(model)[node.input[1]]), axis=1, limit=63)
+        values, own = node.input[0], node.name
+        return [
+            make_node("Abs", [values], [f"{own}.sizes"]),
+            make_node("ReduceMax", [f"{own}.sizes", last_axis], [f"{own}.largest"]),
+            make_node("Add", [f"{own}.largest", tiny], [f"{own}.range"]),
+            make_node("Div", [values, f"{own}.range"], [f"{own}.unit"]),
+            make_node("QuantizeLinear", [f"{own}.unit", step, zero], [f"{own}.bytes"]),
+            make_node(
+                "MatMulInteger", [f"{own}.bytes", store(model, f"{own}.weights", weights), zero], [f"{own}.sums"]
+            ),
+            make_node("Cast", [f"{own}.sums"], [f"{own}.floats"], to=TensorProto.FLOAT),
+            make_node("Mul", [f"{own}.floats", store(model, f"{own}.scales", scales[0] / 127)], [f"{own}.scaled"]),
+            make_node("Mul", [f"{own}.scaled", f"{own}.range"], node.output),
+        ]
+
+    set_nodes(model, [new for node in model.graph.node for new in (in_int8(node) if node.name in names else [node])])
+
+
+def _store_in_int8(model: ModelProto, layers: list[NodeProto]) -> None:
+    """The weights of these `layers` as bytes, which ONNX Runtime turns back into floats when it loads the file."""
+    restoring = []
+    for name, layer in {layer.input[1]: layer for layer in layers}.items():
+        axis = -1 if layer.op_type == "MatMul" else 0
+        weights, scales = _rounded(numpy_helper.to_array(constants(model)[name]), axis, limit=127)
+        model.graph.initializer.remove(constants(model)[name])
+        restoring += [
+            make_node("Cast", [store(model, f"{name}.bytes", weights)], [f"{name}.floats"], to=TensorProto.FLOAT),
+            make_node("Mul", [f"{name}.floats", store(model, f"{name}.scales", scales)], [name]),
+        ]
+    set_nodes(model, [*restoring, *model.graph.node])
+
+
+def _rounded(weights: np.ndarray, axis: int, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Whole numbers up to the `limit`, and the scale of each output channel, which lie along the `axis`."""
+    others = tuple(np.delete(np.arange(weights.ndim), axis))
+    scales = np.abs(weights).max(axis=others, keepdims=True).clip(min=1e-12) / np.float32(limit)
+    return np.rint(weights / scales).astype(np.int8), scales
+
+
+def _observe(model: ModelProto, pixels: np.ndarray) -> Observed:
+    judge, probe = _familiarity_node(model), ModelProto()
+    probe.CopyFrom(model)
+    if judge:
+        probe.graph.output.append(onnx.helper.make_tensor_value_info(judge.input[0], TensorProto.FLOAT, None))
+    engine = OnnxEngine(probe.SerializeToString())
+    batches = np.split(pixels, range(engine.batch_size, len(pixels), engine.batch_size))
+    parts = list(engine.map(engine, tracked(batches, "Calibrating", len(pixels))))
+    strangeness = np.concatenate([part[judge.input[0]] for part in parts]) if judge else None
+    return Observed(np.concatenate([part[EMBEDDINGS] for part in parts]), strangeness)
+
+
+def _familiarity_node(model: ModelProto) -> NodeProto | None:
+    """The one that compares an image's strangeness with the cut."""
+    return next((node for node in model.graph.node if UNFAMILIAR in node.output), None)
+
+
+def _move_cut(model: ModelProto, before: np.ndarray, after: np.ndarray) -> None:
+    """Rounding adds noise to the embeddings, which makes every image look stranger."""
+    judge = _familiarity_node(model)
+    assert judge
+    shift = np.quantile(after, _STRANGE_QUANTILE) - np.quantile(before, _STRANGE_QUANTILE)
+    store(model, judge.input[1], np.array(numpy_helper.to_array(constants(model)[judge.input[1]]) + shift, np.float32))
+
+
+def _refit_output(model: ModelProto, before: np.ndarray, after: np.ndarray) -> None:
+    """Correct the output layer, so that it gives the logits of the embeddings `before` from those `after`."""
+    stored, earlier = constants(model), {node.name for node in leading_to(model, EMBEDDINGS)}
+    layer = next((n for n in leading_to(model, PROBABILITIES) if n.op_type == "Gemm" and n.name not in earlier), None)
+    if layer is None or len(after) < 3:  # a user's module may give the logits itself
+        return
+    weight, bias = (numpy_helper.to_array(stored[name]) for name in layer.input[1:])
+    errors, centre = (before - after) @ weight.T, after.mean(axis=0)
+    correction = _ridge(after - centre, errors - errors.mean(axis=0))
+    store(model, layer.input[1], (weight + correction).astype(np.float32))
+    store(model, layer.input[2], (bias + errors.mean(axis=0) - correction @ centre).astype(np.float32))
+
+
+def _ridge(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Weights (targets, inputs) for centred data, under the penalty that best predicts each image left out."""
+    variances, axes = np.linalg.eigh((inputs @ inputs.T).astype(np.float64))
+    variances, projected = variances.clip(min=0), axes.T @ targets
+
+    def left_out_error(penalty: float) -> float:
+        kept = variances / (variances + penalty)
+        leverage = np.square(axes) @ kept + 1 / len(inputs)
+        return float(np.square((targets - (axes * kept) @ projected) / (1 - leverage)[:, None]).sum())
+
+    penalty = min(_PENALTIES * max(variances.mean(), 1e-12), key=left_out_error)
+    return (axes @ (projected / (variances + penalty)[:, None])).T @ inputs

@@ -138,14 +138,14 @@ def test_opening_a_model_or_a_run_never_imports_the_module_that_it_names(pets, m
     Path("imported").unlink()
     monkeypatch.delitem(sys.modules, "own_nets", raising=False)
     image = pets / "test/dog/100.png"
-    for command in (["predict", image], ["evaluate", "--report"]):
+    for command in (["predict", image], ["evaluate", "--report"], ["export"]):
         cnn(*command, "--model", "run")
     shutil.copy("run/model.safetensors", "alone.safetensors")
     for command in (
         *(["train", flag, "run", "--set", "train.epochs=9"] for flag in ("--resume", "--from")),
         *([name, "run"] for name in ("summary", "train")),
         *([name, image, "--model", "run"] for name in ("explain", "similar")),
-        ["export", "--model", "run"],
+        ["export", "--model", "alone.safetensors"],
         ["predict", image, "--model", "alone.safetensors"],
     ):
         assert "never import" in cnn(*command, status=2).stderr
