@@ -303,4 +303,5 @@ def test_one_set_in_random_layouts_and_dialects_reads_back_the_same_or_is_refuse
             refused += 1
         else:
             assert {sample.path: (sample.split, *sample.labels) for sample in manifest.samples} == expected, seed
+            assert read(root, known=manifest.reading.classes).samples == manifest.samples, seed  # as on resuming
     assert refused <= 7

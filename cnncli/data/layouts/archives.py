@@ -77,7 +77,8 @@ def extract(archive: Path) -> Path:
 def unpack(archive: Path, split: str | None, data: Data) -> tuple[Sheet, Path]:
     """The table of an archive that `holds_records`, and the folder that its paths start from.
 
-    Each `split` has a folder of its own, so that a copy of the training file under another name is seen as a leak.
+    `data` may name the field of images. Each `split` has a folder of its own,
+    so that a copy of the training file under another name is seen as a leak.
     """
 
     def write(folder: Path) -> None:
@@ -98,7 +99,10 @@ def unpack(archive: Path, split: str | None, data: Data) -> tuple[Sheet, Path]:
 
 
 def one_set(archives: list[Path], root: Path, data: Data, evidence: Evidence) -> dict[Path, str | None]:
-    """Those of the `archives` under `root` that make up one data set, each with the split that its path names."""
+    """Those `archives` under `root` that are one set, each with its split. `evidence` is told of the others.
+
+    `data.subset` chooses where there are several sets.
+    """
     splits: dict[Path, str | None] = {}
     sets = defaultdict(list)
     for archive in archives:

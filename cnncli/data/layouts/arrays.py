@@ -28,7 +28,7 @@ Entry = tuple[bytes, Record]  # an image file's content, and what the data says 
 
 
 def read_npz(path: Path) -> Iterator[Entry]:
-    """Arrays of images, each with the labels of its split: x_train and y_train, or images and labels."""
+    """The images at `path`, each with the labels of its split: x_train and y_train, or images and labels."""
     try:
         with path.open("rb") as file:
             arrays = dict(np.load(file))
@@ -58,6 +58,7 @@ def read_npz(path: Path) -> Iterator[Entry]:
 
 
 def is_pixel_table(path: Path) -> bool:
+    """Whether `path` is a CSV file that holds the pictures themselves."""
     if path.suffix.lower() != ".csv":
         return False
     with _csv_lines(path) as lines, suppress(csv.Error, ValueError):
@@ -67,7 +68,7 @@ def is_pixel_table(path: Path) -> bool:
 
 
 def read_pixel_table(path: Path) -> Iterator[Entry]:
-    """Square pictures, as one cell of numbers (FER-2013) or as a column for each pixel (MNIST)."""
+    """The square pictures at `path`: one cell of numbers each (FER-2013), or a column for each pixel (MNIST)."""
     records, rows = [], []
     with _csv_lines(path) as lines:
         header, first = islice(lines, 2)

@@ -47,7 +47,7 @@ _NO_CLASS_NAME = re.compile(r".*[\W_]frame|.*\d{6}.*", re.I)
 
 
 def may_be_classes(names: Iterable[str]) -> bool:
-    """False for folders such as siteA and siteB or batch_1 and batch_2, which are no rival to a table's labels."""
+    """False for folder `names` such as siteA and siteB, which are no rival to a table's labels."""
     return not all(map(_NUMBERED.fullmatch, names))
 
 

@@ -52,11 +52,12 @@ def group_column(table: Table, label_columns: Sequence[int]) -> int | None:
 
 
 def group_in_cell(cell: str) -> str | None:
+    """One spelling for the group in a `cell`; None if it is blank."""
     return None if cell.lower() in MISSING else whole_number(cell) or cell.casefold()
 
 
 def given_groups(samples: list[Sample], pattern: str) -> Groups:
-    """Groups by a `data.group` that is no column: `folder`, or a regular expression for file names."""
+    """The `samples`' groups by a `pattern` in `data.group`: `folder`, or a regular expression for file names."""
     if pattern in BY_FOLDER:
         return [os.path.dirname(sample.path) for sample in samples]
     try:
@@ -75,7 +76,7 @@ def given_groups(samples: list[Sample], pattern: str) -> Groups:
 
 
 def guessed_groups(samples: list[Sample], evidence: Evidence) -> Groups:
-    """The samples' groups, with those that their paths or DICOM headers give to the ones that have none."""
+    """The `samples`' groups, filled in from their paths and DICOM headers. `evidence` is told from which."""
     groups = [sample.group for sample in samples]
     guesses: dict[str, Callable[[list[Sample]], Groups]] = {
         "DICOM patients": lambda samples: [patient_hash(sample.path) for sample in samples],

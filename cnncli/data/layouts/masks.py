@@ -19,7 +19,7 @@ _LOOKED_AT = 8
 
 
 def find_masks(tree: Folder) -> set[str]:
-    """The images that are named after another, and are flat where that other is a photo.
+    """The images in `tree` that are named after another, and are flat where that other is a photo.
 
     A name is not enough, since `mask/` can be a class of faces, and 1.png a copy of 1.jpg.
     """

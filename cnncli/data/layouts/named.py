@@ -12,6 +12,8 @@ _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "C
 
 
 def named_folder(name: str) -> Path:
+    """The folder of the data set with this `name`, which is written the first time."""
+
     def write(folder: Path) -> None:
         for number, (place, image) in enumerate(_digits() if name == "digits" else _downloaded(name)):
             (folder / place).mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ _FEW = 5  # so many pictures beside archives are a README's figures
 
 
 def read_source(path: Path, request: Request, evidence: Evidence) -> Verdict:
-    """The images at `path`, with what the data says of them. `evidence` is told what that was read from."""
+    """The images at `path`, read as the `request` asks. `evidence` is told what their labels came from."""
     protect([path])
     if path.is_dir():
         verdict = _read_folder(read_tree(str(path)), request, evidence)

@@ -34,7 +34,7 @@ class Labelling(NamedTuple):
 
 
 def choose_labellings(tables: list[Table], layout: Layout, request: Request) -> list[Labelling]:
-    """The tables that give labels, with those labels. The training table comes first."""
+    """Those `tables` that give labels, given the `layout` and the `request`. The training table comes first."""
     data = request.data
     if data.labels != "auto":
         return []
@@ -109,7 +109,10 @@ def _refuse_absent_columns(tables: list[Table], request: Request, is_any_found: 
 
 
 def with_class_names(labelling: Labelling, layout: Layout, request: Request, used: set[Path]) -> Labelling:
-    """Numbered classes under the names that their folders or a list of classes give them."""
+    """The `labelling` with its numbered classes named, as the `layout`'s folders or a list of classes name them.
+
+    The numbers stay if the `request` knows them as classes. A list that gives the names is added to `used`.
+    """
     table, columns, answers = labelling
     numbers = {label: whole_number(label) for label in answers.classes}
     if columns.are_marks or not all(numbers.values()):
@@ -141,7 +144,10 @@ def with_class_names(labelling: Labelling, layout: Layout, request: Request, use
 def answers_by_image(
     labellings: list[Labelling], tables: list[Table], data: Data, multi_label: bool
 ) -> dict[str, Answer | None]:
-    """Each listed image's labels. A label that a table has no column for is not known to be absent."""
+    """Each image's labels from the `labellings`. Where they disagree, the error offers a choice among `tables`.
+
+    With `multi_label`, a label that a table has no column for is uncertain. `data.task` may join repeated rows.
+    """
     every = dict.fromkeys(label for own in labellings for label in (*own.answers.asked, *sorted(own.answers.classes)))
     found: dict[str, tuple[Answer | None, Row]] = {}
     for table, _, answers in labellings:
@@ -170,7 +176,7 @@ def _spelled(answer: Answer) -> set[str]:
 
 
 def folders_hold_labels(answers: Mapping[str, Answer | None], layout: Layout, multi_label: bool) -> bool:
-    """Whether the images that no table labels take their folder's name, or the table shows that to be no class."""
+    """Whether the `layout`'s folders are classes, or the tables' `answers` (perhaps `multi_label`) show otherwise."""
     pairs = [(_spelled(a), layout.labels[image]) for image, a in answers.items() if a and image in layout.labels]
     if not pairs:
         return not any(answers.values()) or layout.has_classes

@@ -16,7 +16,10 @@ from cnncli.data.split_names import split_within
 def splits_by_image(
     tables: list[Table], layout: Layout, data: Data, evidence: Evidence, used: set[Path]
 ) -> dict[str, list[str]]:
-    """The splits of the images that a table puts in one."""
+    """The splits of the images that the `tables` put in one, unless `data` says not to.
+
+    The `layout` gives their folders' splits. `evidence` and `used` are told which files and columns had a say.
+    """
     if data.split_column == "none":
         return {}
     claims: dict[str, dict[str, Path]] = defaultdict(dict)

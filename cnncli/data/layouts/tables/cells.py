@@ -33,7 +33,7 @@ def clean(cell: str) -> str:
 
 
 def folded(title: str) -> str:
-    """One spelling for `Class ID`, `ClassId` and `class_id`."""
+    """One spelling of a `title` for `Class ID`, `ClassId` and `class_id`."""
     return "_".join(words(title))
 
 

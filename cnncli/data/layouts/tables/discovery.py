@@ -57,7 +57,15 @@ def looks_like_labels(file: str) -> bool:
 
 
 def discover(tree: Folder, images: Folder, data: Data, evidence: Evidence, ignored: str | None = None) -> Discovery:
-    """Read the tables in `tree`, whose images are in `images`. The file `ignored` is taken not to be there."""
+    """Read the tables in a folder.
+
+    Args:
+        tree: The folder.
+        images: The tree that the tables' images are in.
+        data: The user's settings.
+        evidence: Is told which rows were left out.
+        ignored: A file that is taken not to be there.
+    """
     found = Discovery()
     everywhere = Finder.of(images)
     scopes = {folder.path: folder for folder, _ in images.walk() if folder.images or folder.children}

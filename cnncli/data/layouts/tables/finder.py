@@ -124,6 +124,7 @@ class Finder:
 
 
 def as_path(cell: str, start: str) -> str:
+    """The path in a `cell`, from the folder `start`."""
     return os.path.normpath(os.path.join(start, cell.replace("\\", "/")))
 
 

@@ -41,6 +41,7 @@ class Grid:
 
 
 def read_text(path: Path) -> str:
+    """The text of the table at `path`."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -50,7 +51,7 @@ def read_text(path: Path) -> str:
 
 
 def delimited(path: Path, text: str, delimiter: str, most: int | None = None) -> list[Line]:
-    """The lines of `text` that are not blank. With `most`, only the first few, as far as they can be read."""
+    """The lines of the `text` from `path`, cut at `delimiter`. With `most`, only so many, as far as they read."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     lines: list[Line] = []
     try:
@@ -66,7 +67,7 @@ def delimited(path: Path, text: str, delimiter: str, most: int | None = None) ->
 
 
 def spaced(text: str, leading: int, most: int | None = None) -> list[Line]:
-    """The lines of a list such as `path label`, in which the path follows `leading` cells and may hold spaces."""
+    """The first `most` lines of a `text` such as `path label`. The path follows `leading` cells, spaces and all."""
     lines = []
     for number, line in enumerate(islice(io.StringIO(text), most), 1):
         if (cells := clean(line).split()) and not cells[0].startswith("#"):
@@ -81,7 +82,7 @@ def spaced(text: str, leading: int, most: int | None = None) -> list[Line]:
 
 
 def workbook(path: Path) -> list[Grid]:
-    """A grid for each worksheet."""
+    """A grid for each worksheet of the Excel file at `path`."""
     import openpyxl
 
     try:
@@ -95,6 +96,7 @@ def workbook(path: Path) -> list[Grid]:
 
 
 def json_grid(path: Path) -> Grid:
+    """The records in the JSON or JSON lines at `path`."""
     text = read_text(path)
     if path.suffix.lower() == ".json":
         return records_grid(enumerate(_parsed(text, str(path)), 1))
@@ -111,7 +113,7 @@ def records_grid(numbered: Iterable[tuple[int, Record]]) -> Grid:
 
 
 def read_pairs(path: Path) -> dict[str, str]:
-    """A file that gives a value for each key, such as a class's name for its number. A plain list counts from 0."""
+    """A value for each key in the file at `path`, such as a class's name for its number. A list counts from 0."""
     if path.suffix.lower() not in TEXT_SUFFIXES:
         return {cells[0]: cells[-1] for _, cells in json_grid(path).lines if len(cells) == 2}
     lines = [line for line in map(clean, read_text(path).split("\n")) if line]

@@ -126,7 +126,7 @@ def find_label_columns(
 
 
 def folder_names(table: Table, column: int, by_folder: Mapping[str, str]) -> dict[str, str]:
-    """For each value of a column, the class folder that holds its images; empty unless they match one to one."""
+    """The label in `by_folder` that goes with each value in a `column` of `table`; empty unless one to one."""
     pairs = {(row.cells[column], by_folder[row.image]) for row in table.rows if row.image in by_folder}
     names = dict(pairs)
     return names if len(pairs) == len(names) == len(set(names.values())) > 1 else {}

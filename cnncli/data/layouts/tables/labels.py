@@ -40,7 +40,7 @@ class Answers:
 
 
 def read_labels(table: Table, columns: Columns, data: Data, known: Collection[str]) -> Answers:
-    """The labels in these `columns` of `table`. `known` names the classes of a model or another table."""
+    """The labels in these `columns` of `table`, under `data`. `known` names the classes found elsewhere."""
     if columns.are_marks:
         answers = _marks(table, columns.numbers, data)
     elif table.origin_column is not None:

@@ -77,7 +77,15 @@ class Lookup:
 
 
 def read_table(sheet: Sheet, split: str | None, lookup: Lookup, data: Data, evidence: Evidence) -> Table:
-    """Find each line's image and split. `split` is the one that the file's name or folder gives, if any."""
+    """Find each line's image and split.
+
+    Args:
+        sheet: The lines.
+        split: The one that the file's name or folder gives, if any.
+        lookup: Where the images are.
+        data: The user's settings.
+        evidence: Is told of the rows that are left out, and of missing images.
+    """
     origin = _origin_column(sheet)
     given = (
         column_titled(sheet.header, title, sheet.path) for title in as_list(data.label_column) + as_list(data.group)
@@ -101,7 +109,7 @@ def read_table(sheet: Sheet, split: str | None, lookup: Lookup, data: Data, evid
 
 
 def stacked(tables: Iterable[Table]) -> list[Table]:
-    """One table for each set of columns, so that a small or one-class file is read as its larger sibling is."""
+    """The `tables` with the same columns as one, so that a small file is read as its larger sibling is."""
     alike = defaultdict(list)
     for table in tables:
         alike[tuple(table.header), table.image_column, tuple(table.split_columns), table.origin_column].append(table)
@@ -112,7 +120,7 @@ def stacked(tables: Iterable[Table]) -> list[Table]:
 
 
 def joined(sheet: Sheet, title: str, pairs: dict[str, str]) -> Sheet | None:
-    """The sheet with one more column, if `pairs` gives a value for each of its ids, as CUB-200's files do."""
+    """The `sheet` with a column `title` added, if `pairs` gives a value for each of its ids, as in CUB-200."""
     if len(pairs) - len(sheet.lines) not in (0, 1):  # one more may be a header
         return None
     if len(set(pairs.values())) == len(pairs):  # names for numbered classes, and no labels or splits

@@ -48,7 +48,7 @@ class Sheet:
 
 
 def column_titled(header: list[str], title: str, path: Path) -> int | None:
-    """The column of the table at `path` that has this `title`, in any spelling."""
+    """The column with this `title`, in any spelling, in the `header` of the table at `path`."""
     matches = [column for column, own in enumerate(header) if own == title] or [
         column for column, own in enumerate(header) if folded(own) == folded(title)
     ]

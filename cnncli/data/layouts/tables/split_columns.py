@@ -30,7 +30,7 @@ class RowSplits(NamedTuple):
 
 
 def read_splits(sheet: Sheet, free: list[int], data: Data) -> RowSplits:
-    """What the `free` columns of `sheet`, which have no other use, say of each line's split."""
+    """What the `free` columns of `sheet`, which have no other use, say of each line's split under `data`."""
     if data.split_column == "none":
         return RowSplits([None] * len(sheet.lines), [])
     values = {column: {value.lower() for value in set(sheet.values(column))} for column in free}
