@@ -56,7 +56,7 @@ def test_each_attempt_is_as_small_and_more_faithful(content):
 def test_the_output_layer_and_the_cut_make_up_for_a_change_in_the_embeddings(content):
     model = onnx.load_from_string(content)
     (bias,) = (tensor for tensor in model.graph.initializer if "dense1.bias" in tensor.name)
-    bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) * 1.3, bias.name))
+    bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) * 0.75, bias.name))
     *_, attempt = attempts(content, TRAINING)
     changed = model.SerializeToString()
     mended = quantize(changed, attempt)
