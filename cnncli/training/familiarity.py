@@ -18,6 +18,8 @@ _MOST_THROUGH_A_BACKBONE, _FEWEST = 300, 48  # where its features are not in the
 _SECONDS_UNDER_A_BUDGET = 1.5
 _OWN_SHARE, _CHANGED_SHARE = 0.985, 0.95  # of held-out images, and of their changed copies, that must be familiar
 _MANY_GROUPS = 50
+_MOST_STRAYS = 0.03
+_NEAR_RANDOM = 0.045  # strangers lie within this of the strangeness of a random direction
 
 
 def add_familiarity(model: Model, trained: Trained, settings: Train) -> np.ndarray | None:
@@ -71,7 +73,11 @@ def fit_familiarity(
     high = max(map(float, usual))
     # A margin, for which there is room where the images are much alike. Few groups say little of the tail, so it grows.
     margin = min(high / 2, 0.15 * (1 - high) ** 3) * (1 + 2 * max(0, 1 - len(distinct) / _MANY_GROUPS))
-    return Familiarity(basis, torch.tensor(high + margin + 1e-4))  # the last term is above any rounding
+    # Data holds a few strays, and the cut must not follow them out to where any image at all would pass.
+    at_random = 1 - basis.shape[1] / basis.shape[0]
+    ceiling = max(at_random - _NEAR_RANDOM, float(scores.quantile(1 - _MOST_STRAYS)))
+    cut = min(high + margin, ceiling) if len(distinct) >= _MANY_GROUPS else high + margin
+    return Familiarity(basis, torch.tensor(cut + 1e-4))  # the last term is above any rounding
 
 
 def _rows_to_fit(model: Model, trained: Trained, extractor: Extractor, is_frozen: bool) -> np.ndarray:
