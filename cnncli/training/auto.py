@@ -28,7 +28,7 @@ class BackbonePreset(NamedTuple):
 
 _LARGE = "dinov2-base"
 
-# From fastest to most accurate, as docs/pretrained.md measures them. All are under the Apache 2.0 licence.
+# From fastest to most accurate, as docs/benchmarks.md measures them. All are under the Apache 2.0 licence.
 PRESETS = (
     BackbonePreset("mobilenet", 128, 0.28),
     BackbonePreset("mobilenet", 224, 0.6),

@@ -67,6 +67,8 @@ def candidates_for(backbone: Backbone) -> list[Candidate]:
 def narrowed(layer: Pretrained, used: Iterable[Slot]) -> Pretrained:
     """The `layer` with each `auto` option set to what the `used` slots need."""
     blocks, pooling = _options(used)
+    if pooling == ("token",) and isinstance(layer.blocks, tuple):  # a CNN's earlier blocks would be left with nothing
+        pooling = ("token", "mean")
     return layer.settled_as(Pretrained(name=layer.name, blocks=blocks, pooling=pooling))
 
 

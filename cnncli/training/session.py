@@ -10,6 +10,7 @@ from cnncli.nn.device import to_device, tune_for_training
 from cnncli.nn.network import Network, plan_layers
 from cnncli.runs.answers import write_answers
 from cnncli.runs.folder import Run
+from cnncli.runs.lineage import learnt_splits
 from cnncli.runs.model import Model
 from cnncli.runtime.errors import listed
 from cnncli.support.progress import log
@@ -49,12 +50,15 @@ def train_run(
     if checkpoint:
         network.load_state_dict(checkpoint.tensors["model"])
     to_device(network, group.device).eval()
+    is_new = not (checkpoint or parent)
     plan = group.from_main(lambda: plan_run(config, network, dataset, group))
     if plan.inputs is Inputs.FEATURES:  # training a head is too little work to share
         if not group.is_main:
             return None
         group = ProcessGroup(group.device)
 
+    if checkpoint and plan.epochs and group.from_main(lambda: "val" in learnt_splits(run)):
+        checkpoint = None  # its head has learnt the images that must now choose the epoch, so it is fitted anew
     state = starting_state(plan, checkpoint)
     clock = Clock(started, config.train.time, state.seconds)
     _announce(run, plan, network, dataset, group, state)
@@ -62,7 +66,7 @@ def train_run(
     if config.train.teacher:
         lessons = lessons_for(run, config, manifest, dataset, clock, group, is_resumed=bool(checkpoint))
         dataset = lessons.remembered_in(dataset)
-    stage = transfer.first_stage(plan, network, dataset, state, clock, group)
+    stage = transfer.first_stage(plan, network, dataset, state, clock, group, is_new)
     plan, network = stage.plan, stage.network
     writer = RunWriter(run, plan, dataset, state.history) if group.is_main else None
     loader = BatchLoader(dataset, plan, group, stage.features)

@@ -63,13 +63,22 @@ class FirstStage:
 
 
 def first_stage(
-    plan: RunPlan, network: Network, dataset: Dataset, state: TrainState, clock: Clock, group: ProcessGroup
+    plan: RunPlan,
+    network: Network,
+    dataset: Dataset,
+    state: TrainState,
+    clock: Clock,
+    group: ProcessGroup,
+    is_new: bool,
 ) -> FirstStage:
-    """Fit the head of a `network` with a backbone, unless the `state` shows that done, within the `clock`'s budget."""
+    """Fit the head of a `network` with a backbone, unless the `state` shows that done, within the `clock`'s budget.
+
+    If the network `is_new`, and not an earlier run's, the statistics of its pooling are fitted first.
+    """
     needs_head = network.has_backbone and not state.history
     if not needs_head and (plan.inputs is Inputs.PIXELS or state.is_done):
         return FirstStage(plan, network)
-    if group.is_main and needs_head and network.backbone.pools and not plan.config.train.start_from:
+    if group.is_main and needs_head and is_new and network.backbone.pools:
         fit_pooling(network, dataset.images, _rows_for_head(plan, dataset))
     features = _extract(plan, network, dataset, clock, may_skip=needs_head) if group.is_main else None
     head = None

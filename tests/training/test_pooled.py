@@ -38,6 +38,14 @@ def test_the_head_learns_from_our_validation_images_and_is_graded_without_them()
     assert run.result["val"]["accuracy"] == cnncli.evaluate(model=run, split="val").scores.accuracy < 0.7
 
 
+def test_a_run_extended_by_epochs_forgets_the_validation_images_that_must_choose_among_them():
+    run = cnncli.train(pooled(folders("photos")))
+    assert read_answers(run).includes_val
+    extended = cnncli.train(resume=run, overrides={"train.epochs": 1})
+    answers = read_answers(extended)
+    assert (answers.includes_val, len(answers.hashes), len(extended.history)) == (False, 22, 2)
+
+
 def test_a_users_own_validation_images_are_never_fitted_on():
     folders("given/train", count=10), folders("given/val", count=3, first=50)
     answers = read_answers(cnncli.train(pooled("given")))
