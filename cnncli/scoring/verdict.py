@@ -8,7 +8,6 @@ from cnncli.runtime.errors import listed
 from cnncli.scoring.estimate import Estimate
 from cnncli.scoring.intervals import Interval
 from cnncli.scoring.metrics import Scores
-from cnncli.support.text import counted
 
 _FEW_GROUPS, _WIDE_INTERVAL = 15, 0.3
 _FEWEST_TO_JUDGE_A_CLASS = 3
@@ -115,7 +114,7 @@ def _weak_classes(scores: Scores) -> list[Verdict]:
         is_rare = scores.per_class[missed[0][1]].support < max(supports) / 2
         verdicts.append(
             Verdict(
-                f"{counted(len(missed), 'class')} {'is' if len(missed) == 1 else 'are'} mostly missed: "
+                f"{'A class is' if len(missed) == 1 else f'{len(missed):,} classes are'} mostly missed: "
                 f"{listed((f'{name} ({recall:.0%} found)' for recall, name in missed), 4)}.",
                 "Add images of such classes, and check their labels."
                 + (" `train.balance: weights` or a `--threshold` finds more, with more false alarms." * is_rare),

@@ -127,8 +127,6 @@ def _write_result(trained: Trained, outcome: Outcome, beside: SideBySide | None 
     state, best_epoch = trained.state, trained.state.best.epoch if trained.state.best else 0
     result: dict[str, Any] = {"best_epoch": best_epoch, "epochs": state.epoch, "device": trained.device}
     result |= outcome.to_json()
-    if state.out_of_fold and best_epoch == 0:
-        result.setdefault("out_of_fold", state.out_of_fold)
     if table := trained.dataset.table:
         result["table"] = asdict(table)
     if beside:
