@@ -30,12 +30,13 @@ class Answers:
 
 
 def write_answers(run: Run, answers: Answers, name: str = OUT_OF_FOLD) -> None:
-    with files.replacing(run.path / name) as file:
+    with files.replacing((run.staging_folder if run.is_staged else run.path) / name) as file:
         np.savez(file, **{name: value for name, value in vars(answers).items() if value is not None})
 
 
 def read_answers(run: Run, name: str = OUT_OF_FOLD) -> Answers | None:
-    if not (stored := read_arrays(run.path / name)):
+    staged = run.staging_folder / name  # an extension's, which must not speak for the model that is still in use
+    if not (stored := read_arrays(staged if run.is_staged and staged.exists() else run.path / name)):
         return None
     return Answers(stored["hashes"], stored["probabilities"], stored.get("on_half"), bool(stored["includes_val"]))
 

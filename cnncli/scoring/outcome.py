@@ -30,10 +30,11 @@ class Outcome:
         if scores.map is None and abs(scores.balanced_accuracy - scores.accuracy) > 0.02:
             balanced = f"{scores.balanced_accuracy:.1%} (95% interval {span(scores.balanced_accuracy_interval)})"
             lines.append(f"Balanced accuracy, in which every class counts the same, is {balanced}.")
+        lines += leading.suggestions()
         for other in self.evaluations.values():
-            if other is not leading:
+            if not set(other.paths) <= set(leading.paths):  # validation may be a part of the out-of-fold images
                 lines += [other.headline(), *(f"  {line}" for line in other.qualifiers() if line not in lines)]
-        return [*lines, *leading.suggestions()]
+        return lines
 
     def to_json(self) -> dict[str, Any]:
         return {
