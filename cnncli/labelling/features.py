@@ -1,8 +1,10 @@
 """The default backbone's features for a heap of images, a chunk at a time, so that labelling can start early."""
 
 import logging
+import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,18 +36,31 @@ class Chunk(NamedTuple):
     unreadable: np.ndarray  # other rows
 
 
+@dataclass(frozen=True)
+class _Stoppable(Images):
+    """A process that exits while another thread is inside torch aborts, so that thread must end within a batch."""
+
+    stop: threading.Event
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        if self.stop.is_set():
+            raise CancelledError
+        return super().take(rows)
+
+
 class Describer:
     """Describes images whose values are read as `look` says, on the device called `device`.
 
     The few features that labelling needs are cached by each file's state. So a second start decodes nothing, and does
-    not even load torch.
+    not even load torch. Setting `stop` ends the work with a `CancelledError`.
     """
 
-    def __init__(self, look: Preprocessing, device: str = "auto") -> None:
+    def __init__(self, look: Preprocessing, device: str = "auto", stop: threading.Event | None = None) -> None:
         self._preprocessing, self._device = replace(look.squashed(_SIDE), resample="bicubic"), device
         recipe = f"labelling {_BACKBONE} {_SLOTS} {LOADER_VERSION} {self._preprocessing}"
         self._shelf = Shelf(recipe, [len(_SLOTS) * _WIDTH], np.float16)
         self._extractor: Extractor | None = None
+        self._stop = stop or threading.Event()
 
     def chunks(self, sources: Sequence[Source], order: np.ndarray | None = None) -> Iterator[Chunk]:
         """The features of `sources`: first the cached ones, then the others in this `order` of rows."""
@@ -83,7 +98,7 @@ class Describer:
             self._extractor = Extractor(network.encoder, network.encoded_shape, images, choose_device(self._device))
         columns = {(slot.block, str(slot.pooling)): list(slot.columns) for slot in network.backbone.slots}
         with reporting(logging.WARNING):
-            features = self._extractor.on(images).features(rows)
+            features = self._extractor.on(_Stoppable(**vars(images), stop=self._stop)).features(rows)
         return np.hstack([features[:, columns[slot]] for slot in _SLOTS]).astype(np.float16)
 
     @cached_property

@@ -19,12 +19,13 @@ from cnncli.support.progress import log
 _LABELLED_FIRST = 1000
 _MOST_SHOTS = 12  # a longer series, such as a video's frames, may well show several things
 _SIDE = 64
+_PATIENCE = 10  # seconds, at the end, for the features' thread to come out of torch
 
 
 def fill(session: Session, device: str = "auto") -> None:
     """Give `session` its related shots, and all its features, computed on `device`."""
     _find_shots(session)
-    _add_features(session, device, threading.Event())
+    _add_features(session, device)
 
 
 @contextmanager
@@ -42,22 +43,23 @@ def filling(session: Session, device: str = "auto") -> Iterator[None]:
                 if not isinstance(error, CnnError | OSError):
                     raise
 
-    for work in (lambda: _find_shots(session), lambda: _add_features(session, device, stop)):
-        threading.Thread(target=run, args=[work], daemon=True).start()
+    shots = threading.Thread(target=run, args=[lambda: _find_shots(session)], daemon=True)
+    features = threading.Thread(target=run, args=[lambda: _add_features(session, device, stop)], daemon=True)
+    shots.start()
+    features.start()
     try:
         yield
     finally:
         stop.set()
+        features.join(_PATIENCE)
 
 
-def _add_features(session: Session, device: str, stop: threading.Event) -> None:
+def _add_features(session: Session, device: str, stop: threading.Event | None = None) -> None:
     pool, is_late = session.pool, np.ones(len(session.pool), bool)
     is_late[np.flatnonzero(session.ledger.having(*BY_PEOPLE))[:_LABELLED_FIRST]] = False  # suggestions need them
-    for chunk in Describer(pool.look, device).chunks(pool.paths, np.argsort(is_late, kind="stable")):
+    for chunk in Describer(pool.look, device, stop).chunks(pool.paths, np.argsort(is_late, kind="stable")):
         pool.is_unreadable[chunk.unreadable] = True
         pool.space.add(chunk.rows, chunk.views)
-        if stop.is_set():
-            return
 
 
 def _find_shots(session: Session) -> None:
