@@ -76,8 +76,8 @@ class Head:
     def _sharpness(self) -> float:
         """The factor from scores to logits under which the out-of-fold scores are likeliest."""
         some = slice(None, None, 1 + len(self._multi_hot) // _MOST_TO_CALIBRATE)
-        scores, truth = self.out_of_fold[some], self._multi_hot[some]
-        fits = np.array([np.log(self._likelihood(scores, truth, each) + 1e-3).sum() for each in _SHARPNESSES])
+        scores, truth, weights = self.out_of_fold[some], self._multi_hot[some], self._scale[some, 0] ** 2
+        fits = np.array([np.log(self._likelihood(scores, truth, each) + 1e-3) @ weights for each in _SHARPNESSES])
         return _SHARPNESSES[np.argmax(fits - _SHARPNESSES / 2)]  # a few labels, all right, do not prove certainty
 
 

@@ -28,17 +28,20 @@ class Opinion:
         self._labelled = np.flatnonzero(ledger.having(*BY_PEOPLE) & self.embeddings.is_ready)
         rows = self._labelled[pool.is_training[self._labelled]]
         self._fitted = rows[_with_every_class(ledger.multi_hot[rows], _MOST_TO_FIT)]
-        self.head = self._fit(self._fitted)
+        self.head = self._fit(self._fitted, ledger.multi_hot[self._fitted])
 
-    @property
+    @cached_property
     def chooser(self) -> Head:
-        """The head that picks what to label. It does not see the random share, unless that is most of the labels.
+        """The head that picks what to label. It learns "not usable" as one more class, so that it asks less about junk.
 
-        Otherwise it would pick nothing near those images, so that each of them, left out, would lie in a gap. On
-        satellite tiles that made the estimate five points too low.
+        It does not see the random share, unless that is most of the labels. Otherwise it would pick nothing near those
+        images, each of them would lie in a gap once it is left out, and the estimate would be too low.
         """
-        is_random = self._ledger.having(Origin.RANDOM)[self._fitted]
-        return self._fit(self._fitted[~is_random]) if 0 < is_random.sum() < len(is_random) / 2 else self.head
+        ledger, is_unusable = self._ledger, self._ledger.having(Origin.UNUSABLE)
+        is_random = ledger.having(Origin.RANDOM)[self._fitted]
+        rows = self._fitted[~is_random] if is_random.sum() < len(is_random) / 2 else self._fitted
+        rows = np.concatenate([rows, np.flatnonzero(is_unusable & self.embeddings.is_ready)[:_MOST_TO_FIT]])
+        return self._fit(rows, np.column_stack([ledger.multi_hot[rows], is_unusable[rows]]))
 
     def is_current(self) -> bool:
         return (
@@ -58,6 +61,8 @@ class Opinion:
     def confident(self, confidence: float) -> np.ndarray:
         """The unlabelled training images whose suggestion has at least this `confidence`, the least certain first."""
         rows = np.flatnonzero(self._ledger.unlabelled & self.embeddings.is_ready & self._pool.is_training)
+        if self._ledger.having(Origin.UNUSABLE).any():  # the head would call junk whatever class is nearest
+            rows = rows[~self.chooser.decisions(self.chooser.scores(self.embeddings.vectors)[rows])[:, -1]]
         confidences = self.suggestions(rows)[1]
         order = np.argsort(confidences, kind="stable")
         return rows[order[confidences[order] >= confidence]]
@@ -121,9 +126,8 @@ class Opinion:
         # An image that is not in a fold has an honest score only if none of its group was fitted.
         return rows[np.isin(rows, self._fitted) | ~np.isin(self._group_id[rows], self._group_id[self._fitted])]
 
-    def _fit(self, rows: np.ndarray) -> Head:
-        ledger = self._ledger
-        return Head(self.embeddings.vectors[rows], ledger.multi_hot[rows], self._group_id[rows], ledger.multi_label)
+    def _fit(self, rows: np.ndarray, multi_hot: np.ndarray) -> Head:
+        return Head(self.embeddings.vectors[rows], multi_hot, self._group_id[rows], self._ledger.multi_label)
 
     def _scores(self, rows: np.ndarray) -> np.ndarray:
         vectors = self.embeddings.vectors

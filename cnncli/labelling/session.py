@@ -62,7 +62,7 @@ class Session:
     def groups(self, count: int, size: int) -> list[list[Card]]:
         """Up to `count` groups of similar unlabelled images, each as its `size` most typical ones."""
         rows = self._candidates()
-        found = choice.clusters(self.opinion.embeddings.vectors[rows], count, self._rng())
+        found = choice.clusters(self.opinion.embeddings.vectors[rows], min(count, 1 + len(rows) // size), self._rng())
         return [self._cards(rows[members[:size]]) for members in found]
 
     def next(self, count: int) -> Screen:

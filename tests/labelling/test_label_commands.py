@@ -1,12 +1,13 @@
 """`cnn label --next`, `cnn similar --in`, and `cnn train` on the label file."""
 
 import csv
+import json
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import cnn, cnn_json, config, folders, picture, process, save
+from helpers import BACKBONE, cnn, cnn_json, config, folders, picture, process, save
 from labelling_helpers import KINDS, answer_truly, heap, make_ready, play, rows_of, session_on, truth
 
 import cnncli
@@ -106,3 +107,19 @@ def test_mistakes_are_refused_and_change_no_file(words, message):
     before = {path: path.read_bytes() for path in Path().rglob("*.*")}
     assert message in cnn("label", *words, "--next", 1, status=2).stderr
     assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+def test_the_models_labels_do_not_reach_the_out_of_fold_estimate(backbone_weights, quick):
+    samples = heap(60, on_disk=True)
+
+    def estimate(name, model_label):
+        people = [f"{s.path},{truth(s.path)},random\n" for s in samples[:24]]
+        Path(name).write_text(
+            "".join(["file,label,origin\n", *people, *(f"{s.path},{model_label(s)},model\n" for s in samples[24:])])
+        )
+        backbone = [{"pretrained": {"name": BACKBONE, "blocks": "auto", "pooling": "auto"}}]
+        run = cnncli.train({"data": {"path": name, "size": 32}, "model": backbone, "train": {"epochs": 0}}, quiet=True)
+        return json.loads(Path(run, "result.json").read_text())["estimate"]
+
+    right, wrong = estimate("right.csv", lambda s: truth(s.path)), estimate("wrong.csv", lambda _: "cat")
+    assert right == wrong and (right["source"], right["images"]) == ("out_of_fold", 24)

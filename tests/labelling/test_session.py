@@ -187,6 +187,16 @@ def test_skipped_and_unusable_images_are_not_offered():
     assert len(session.next(6).cards) == 5
 
 
+def test_images_like_the_unusable_ones_stop_coming_and_get_no_label_from_the_model():
+    samples = heap(240, [*KINDS, "junk"])
+    session = session_on([*labelled([s for s in samples[:24] if truth(s.path) != "junk"]), *samples[24:]], noise=1)
+    junk = [card for card in session.next(20).cards if truth(card.name) == "junk" and not card.is_random]
+    session.answer([Answer(card.id, None) for card in junk])
+    again = [card for card in session.next(20).cards if truth(card.name) == "junk" and not card.is_random]
+    assert len(again) <= 2 < len(junk)
+    assert {truth(card.name) for card in session.confident(0.5, 240).cards} == set(KINDS)
+
+
 def test_starting_again_goes_on_and_takes_in_new_photos():
     first = play(session_on(heap(30)), 3)
     again = session_on([*heap(40), Sample(heap(41)[-1].path, ("dog",))])
