@@ -1,7 +1,7 @@
 // Dialogs: choosing a class by name, and changing one.
 
 import { button, counted, el, fill, keyCap } from "./dom.js";
-import { classNames, colourOf, ensureClass, refreshStatus, save, state, toast } from "./state.js";
+import { CLASS_KEYS, classNames, colourOf, ensureClass, refreshStatus, save, state, toast } from "./state.js";
 
 const MOST_CHOICES = 8;
 
@@ -17,7 +17,8 @@ export function openDialog(selector, label, ...children) {
   return dialog;
 }
 
-export const dot = (name) => el("span.dot", { "--colour": colourOf(name) });
+/** A class's colour with its number key, so that the keys are learnt without a look at the sidebar. */
+export const dot = (name) => el("span.dot", { "--colour": colourOf(name), "aria-hidden": true }, CLASS_KEYS[classNames().indexOf(name)]);
 
 /** Ask for a class, old or new, and pass its name to `use`. */
 export function pickClass(title, use) {

@@ -37,20 +37,21 @@ export class Finish {
   #rest({ cards, total }) {
     const { unlabelled, by_model, can_suggest } = state.status;
     const withdraw = by_model > 0 && button(`Take back the model's ${counted(by_model, "label")}`, () => this.#change("withdraw"));
+    const labelMore = button("Go on labelling", () => goTo("label"));
     if (!unlabelled || !can_suggest) {
       const text = unlabelled ? "The model needs examples of your classes before it can help." : "Every image has a label.";
-      return step(1, "Label the rest", el("p.muted", {}, text), el("div.row", {}, unlabelled > 0 && button("Label some", () => goTo("label")), withdraw));
+      return step(1, "Label the rest", el("p.muted", {}, text), el("div.row", {}, unlabelled > 0 && labelMore, withdraw));
     }
     const level = (confidence) => button(percent(confidence), () => (this.#confidence = confidence, this.open()), { "aria-pressed": confidence === this.#confidence });
     return step(1, "Let the model label what it is sure of",
       el("p.muted", {}, "This is optional. The file marks these labels as the model's, and they never count in a score."),
       el("div.row", {},
         el("div.segments", { role: "group", "aria-label": "Least confidence" }, CONFIDENCES.map(level)),
-        el("p", {}, `It is at least this sure of ${number(total)} of the ${counted(unlabelled, "unlabelled image")}.`, total > SHOWN && " These are the least certain:"),
+        el("p", {}, `It is this sure of ${total ? number(total) : "none"} of the ${counted(unlabelled, "image")} left.`, total > SHOWN && " These are the least certain:"),
       ),
       total > 0 && el("div.samples", {}, cards.map(sample)),
       el("div.row", {},
-        button(`Accept ${counted(total, "suggestion")}`, () => this.#change("accept"), { kind: "primary", disabled: !total }),
+        total ? button(`Accept ${counted(total, "suggestion")}`, () => this.#change("accept"), { kind: "primary" }) : labelMore,
         withdraw,
       ),
     );

@@ -22,12 +22,13 @@ export class Grid {
   selected = new Set();
   #anchor = 0;
   #columns = 1;
+  #width = 0;
 
   constructor({ isReview, onZoom, onDraw }) {
     Object.assign(this, { isReview, onZoom, onDraw, captionHeight: isReview ? 52 : 32 });
     this.list = el("div.grid", { role: "listbox", "aria-label": "Images", "aria-multiselectable": true, "aria-orientation": "horizontal" });
     this.node = el("div.stage", {}, this.list);
-    new ResizeObserver(() => this.#arrange()).observe(this.node);
+    new ResizeObserver(() => this.#arrange({ isNew: false })).observe(this.node);
   }
 
   /** How many tiles fit. */
@@ -49,7 +50,7 @@ export class Grid {
     Object.assign(this, { tiles, cursor, selected: new Set() });
     this.#anchor = cursor;
     fill(this.node, fill(this.list, nodes));
-    this.#arrange();
+    this.#arrange({ isNew: nodes.length !== old.size || !tiles.every((tile) => old.has(tile.id)) });
     this.draw();
     return Promise.all(nodes.map((node) => node.settled));
   }
@@ -117,8 +118,8 @@ export class Grid {
     return node;
   }
 
-  /** Choose the number of columns that shows the pictures largest. */
-  #arrange() {
+  /** Choose the number of columns that shows the pictures largest. A notice above them must not move them about. */
+  #arrange({ isNew }) {
     const { clientWidth, clientHeight } = this.node;
     const cell = (columns) => {
       const rows = Math.ceil(this.tiles.length / columns);
@@ -126,7 +127,9 @@ export class Grid {
       const height = Math.min((clientHeight + GAP) / rows - GAP - this.captionHeight, width);
       return { columns, width: Math.min(width, 1.5 * height), height, worth: Math.min(0.8 * width, height) };
     };
-    const best = this.tiles.map((_, index) => cell(index + 1)).reduce((a, b) => (b.worth >= a.worth ? b : a), cell(1));
+    const choices = isNew || clientWidth !== this.#width ? this.tiles.map((_, index) => index + 1) : [];
+    const best = choices.map(cell).reduce((a, b) => (b.worth >= a.worth ? b : a), cell(choices[0] ?? this.#columns));
+    this.#width = clientWidth;
     this.#columns = best.columns;
     this.list.style.gridTemplate = `none / repeat(${best.columns}, ${Math.floor(best.width)}px)`;
     this.list.style.gridAutoRows = `${Math.floor(best.height) + this.captionHeight}px`;

@@ -18,7 +18,7 @@ export class Groups {
 
   constructor() {
     this.body = el("div.stage.scrolls");
-    const hint = "Type what each group shows, and press Enter. Click a picture that does not belong. Enter alone passes over a group.";
+    const hint = "Type what each group shows, and press Enter. Click a picture that does not belong. Enter alone passes over a mixed group.";
     this.node = el("section.view", {},
       heading("Name what you see", hint),
       this.body,
@@ -131,7 +131,7 @@ function complete({ target, inputType, isComposing }) {
   const { value, selectionStart } = target;
   const typed = value.split(";").at(-1).trimStart();
   if (inputType !== "insertText" || isComposing || !typed || selectionStart < value.length || classNames().includes(typed)) return;
-  const match = classNames().find((name) => name.startsWith(typed));
+  const match = /\D/.test(typed) && classNames().find((name) => name.startsWith(typed)); // 1 is not short for 10
   if (!match) return;
   target.value += match.slice(typed.length);
   target.setSelectionRange(value.length, target.value.length);

@@ -5,8 +5,8 @@ import { button, byId, counted, emptyState, fill, number } from "./dom.js";
 import { Finish } from "./finish.js";
 import { Groups } from "./groups.js";
 import { get } from "./server.js";
-import { CLASS_KEYS, allowSeveral, drawSidebar } from "./sidebar.js";
-import { banner, classNames, refreshStatus, save, show, state, undo, watchStatus } from "./state.js";
+import { allowSeveral, drawSidebar } from "./sidebar.js";
+import { CLASS_KEYS, banner, classNames, refreshStatus, save, show, state, undo, watchStatus } from "./state.js";
 import { labelView, reviewView } from "./views.js";
 
 const POLL_MS = 1000;

@@ -1,11 +1,9 @@
 // The classes with their counts, the expected accuracy, and how far the work has come.
 
-import { editClass } from "./dialogs.js";
+import { dot, editClass } from "./dialogs.js";
 import { button, byId, counted, el, fill, icon, number, percent } from "./dom.js";
 import { colourOf, refreshStatus, save, show, state } from "./state.js";
 import { labelledView, moreOfView, randomView, skippedAgain } from "./views.js";
-
-export const CLASS_KEYS = [..."1234567890"];
 
 export function drawSidebar(status) {
   const focused = document.activeElement.dataset.place;
@@ -32,7 +30,7 @@ function classRow(counts, index, most) {
   const links = [["Show its images", showImages], ["Find more", () => show(moreOfView(name))]];
   return el("li", { "--colour": colourOf(name), "--share": percent(by_people / most) },
     el("button.quiet.class", { onclick: give, title: name, "data-place": `class-${index}`, "aria-label": `${name}, ${counted(by_people, "image")}` },
-      el("span.class-key", {}, CLASS_KEYS[index] ?? ""),
+      dot(name),
       el("span.class-name.clipped", {}, name),
       el("span.number.muted", {}, number(by_people)),
     ),
@@ -53,7 +51,7 @@ function score({ estimate, until_estimate, can_suggest, unlabelled, by_model }) 
   return [
     el("p.figure.number", {}, percent(accuracy), el("span.muted", {}, ` ${percent(low)} to ${percent(high)}`)),
     el("div.interval", { "--low": percent(low), "--high": percent(high), "--at": percent(accuracy) }),
-    el("p.small.muted", {}, `95% interval, on ${number(images)} ${is_random ? "images drawn at random" : "held-out images"}.`),
+    el("p.small.muted", {}, `95% interval; ${number(images)} ${is_random ? "random images" : "held-out images"}.`),
     draw,
   ];
 }

@@ -3,6 +3,7 @@
 import { button, byId, counted, el, fill, icon } from "./dom.js";
 import { get, post } from "./server.js";
 
+export const CLASS_KEYS = [..."1234567890"];
 export const state = { status: null, about: null, view: null };
 
 const watchers = [];
@@ -34,7 +35,7 @@ export async function refreshStatus() {
     for (const watcher of watchers) watcher(status);
     state.view?.onStatus?.(status);
   } catch (error) {
-    banner("status", error.message, { isError: true });
+    banner("status", banners.get("save")?.text.endsWith(error.message) ? null : error.message, { isError: true });
   }
 }
 
