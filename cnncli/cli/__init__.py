@@ -11,17 +11,36 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from cnncli.cli.printing import ReaderGone
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.support.outputs import protecting_inputs
 from cnncli.support.progress import log, reporting
 
+# The way from a heap of photos to a model at work. Each command is the function of its name in the module of its name.
+_STAGES = {
+    "1. Label and check the images": ["label", "check", "preview"],
+    "2. Train": ["train", "init", "summary", "sweep"],
+    "3. Judge the model": ["evaluate", "compare", "explain", "similar", "runs"],
+    "4. Put it to work": ["predict", "serve", "export"],
+    "Housekeeping": ["cache"],
+}
+
+
+class _Group(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for stage, names in _STAGES.items():
+            with formatter.section(stage):
+                formatter.write_dl([(name.ljust(8), self.commands[name].get_short_help_str(80)) for name in names])
+
+
 app = typer.Typer(
+    cls=_Group,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -78,10 +97,7 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-_COMMANDS = (
-    "train evaluate compare predict serve init summary preview check label explain similar export sweep runs cache"
-)
-for _name in _COMMANDS.split():  # each is the function of that name in the module of that name
+for _name in chain(*_STAGES.values()):
     app.command(cls=_Command)(_with_exit_status(getattr(import_module(f"cnncli.cli.{_name}"), _name)))
 
 
