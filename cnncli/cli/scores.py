@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from cnncli.scoring.evaluation import Evaluation
-from cnncli.scoring.metrics import most_confused, rarer_class, with_interval
+from cnncli.scoring.metrics import rarer_class, with_interval
 from cnncli.support.text import counted, table
 
 if TYPE_CHECKING:
@@ -33,12 +33,8 @@ def evaluation_text(evaluation: Evaluation, by_threshold: list[str] | None) -> s
     if scores.confusion and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
         matrix = [[name, *counts] for name, counts in zip(classes, scores.confusion, strict=True)]
         parts.append(table([["true \\ predicted", *(name[:10] for name in classes)], *matrix]))
-    elif scores.confusion:
-        parts.append(
-            table(
-                [["most confused: true", "taken for", "images"], *most_confused(scores.confusion, classes)], left=(0, 1)
-            )
-        )
+    elif scores.confused:
+        parts.append(table([["most confused: true", "taken for", "images"], *scores.confused[:20]], left=(0, 1)))
     for name in by_threshold or ([rarer_class(scores)] if len(classes) == 2 else []):
         if curve := evaluation.thresholds(name):
             points = [[f"{p['threshold']:g}", f"{p['precision']:.1%}", f"{p['recall']:.1%}"] for p in curve]

@@ -16,7 +16,7 @@ from cnncli.reports.drawing import network_svg
 from cnncli.runtime.card import Card
 from cnncli.runtime.pixels import Preprocessing, Source
 from cnncli.scoring.evaluation import Evaluation
-from cnncli.scoring.metrics import most_confused, rarer_class, span
+from cnncli.scoring.metrics import rarer_class, span
 from cnncli.scoring.verdict import Verdict
 from cnncli.support.text import printable
 
@@ -64,7 +64,7 @@ def report(
         curves=[_inline(charts.curve(history, measure), "svg+xml") for measure in measures],
         history=history,
         heat_map=heat_map and _inline(heat_map, "png"),
-        confused=most_confused(scores.confusion or [], card.classes) if heat_map else [],
+        confused=[] if is_small else (scores.confused or [])[:20],
         calibration=_inline(charts.calibration(scores.reliability), "svg+xml"),
         card=card,
         layers=layers,

@@ -1,5 +1,6 @@
 """Figures for a set of predictions. None of them is ever NaN."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from cnncli.scoring.intervals import Figure, Grouping, Interval, Mean, share
 from cnncli.scoring.ranking import Ranking
 
 _CALIBRATION_BINS = 10
+_MOST_CLASSES_IN_A_MATRIX = 500  # it grows with their square
 _THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 _RECALLS = (0.9, 0.95, 0.99)
 _WANTED_ACCURACIES, _CONFIDENCES = (0.95, 0.99), np.append(np.arange(100) / 100, [0.995, 0.999])
@@ -66,7 +68,8 @@ class Scores:
     per_class: dict[str, ClassScore]
     auc: float | None  # the mean over the classes
     auc_interval: Interval | None
-    confusion: list[list[int]] | None = None  # a row for each true class; single-label only
+    confusion: list[list[int]] | None = None  # a row for each true class; single-label, up to 500 classes
+    confused: list[tuple[str, str, int]] | None = None  # its errors, commonest first: true class, answer, images
     map: float | None = None  # these three are multi-label only
     map_interval: Interval | None = None
     map_baseline: float | None = None  # the mAP of answers that ignore the image
@@ -139,8 +142,7 @@ def score(
     else:
         reliability = _reliability(probabilities.max(axis=1), probabilities.argmax(axis=1) == targets)
         balanced, sure = share(is_right, grouping, 1 / np.bincount(targets)[targets]), decisions != UNSURE
-        pairs = np.bincount(targets[sure] * len(classes) + decisions[sure], minlength=len(classes) ** 2)
-        extra = {"confusion": pairs.reshape(len(classes), -1).tolist(), "unsure": int((~sure).sum())}
+        extra = _confusion(targets[sure], decisions[sure], classes) | {"unsure": int((~sure).sum())}
         if len(classes) == 2 and auc:  # the two curves mirror each other, and are not two measurements
             auc = Ranking(probabilities[:, 1], truth[:, 1], truth[:, 0], grouping).auc()
     gaps = sum(abs(b.accuracy - b.confidence) * b.count for b in reliability)
@@ -254,11 +256,13 @@ def _columns(table: np.ndarray) -> Iterator[np.ndarray]:
         yield from np.ascontiguousarray(table[:, start : start + 32].T)
 
 
-def most_confused(counts: list[list[int]], classes: list[str]) -> list[tuple[str, str, int]]:
-    """The 20 commonest errors in a confusion matrix: the true class, the answer, and how often."""
-    errors = np.array(counts) * ~np.eye(len(classes), dtype=bool)
-    worst = zip(*np.unravel_index(np.argsort(-errors, axis=None, kind="stable")[:20], errors.shape), strict=True)
-    return [(classes[true], classes[said], int(errors[true, said])) for true, said in worst if errors[true, said]]
+def _confusion(targets: np.ndarray, decisions: np.ndarray, classes: list[str]) -> dict[str, Any]:
+    count, cells = len(classes), targets.astype(np.int64) * len(classes) + decisions
+    errors = Counter(np.sort(cells[targets != decisions]).tolist()).most_common()
+    figures: dict[str, Any] = {"confused": [(classes[cell // count], classes[cell % count], n) for cell, n in errors]}
+    if count <= _MOST_CLASSES_IN_A_MATRIX:
+        figures["confusion"] = np.bincount(cells, minlength=count**2).reshape(count, count).tolist()
+    return figures
 
 
 def by_threshold(probability: np.ndarray, positive: np.ndarray) -> list[dict[str, float]]:

@@ -43,7 +43,7 @@ def test_the_report_is_one_offline_file_with_every_part(run):
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="(.*?)"', page))
 
 
-@pytest.mark.parametrize("count", [3, 200])
+@pytest.mark.parametrize("count", [3, 200, 501])
 def test_names_stay_text_in_the_report_however_many(count):
     classes, labels = [f"<script>$^_{number}$" for number in range(count)], np.arange(2 * count) % count
     said = (labels + (np.arange(2 * count) < 2)) % count
@@ -63,7 +63,7 @@ def test_names_stay_text_in_the_report_however_many(count):
     )
     assert "<script>" not in page
     assert page.count("data:image/jpeg") == 2
-    assert ("Most confused" in page) == (count == 200)
+    assert ("Most confused" in page) == (count >= 200)
     assert len(page) < 400_000
 
 

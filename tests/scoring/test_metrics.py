@@ -14,6 +14,17 @@ from cnncli.scoring.verdict import judge
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
 
 
+@pytest.mark.parametrize("count", [30, 500, 501])
+def test_errors_are_listed_for_any_number_of_classes_and_the_matrix_only_for_some(count):
+    rng = np.random.default_rng(0)
+    labels, said = rng.integers(count - 9, count, (2, 200))
+    found = score(np.eye(count)[said], labels, SingleLabel([str(number) for number in range(count)]))
+    matrix = metrics.confusion_matrix(labels, said, labels=range(count))
+    errors = [(str(true), str(answer), matrix[true, answer]) for true, answer in np.argwhere(matrix) if true != answer]
+    assert found.confused == sorted(errors, key=lambda error: -error[2])
+    assert found.to_json().get("confusion") == (matrix.tolist() if count <= 500 else None)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_single_label_figures_match_scikit_learn(seed):
     rng = np.random.default_rng(seed)
