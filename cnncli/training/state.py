@@ -75,7 +75,6 @@ class TrainState(BaseModel):
     history: list[EpochRecord] = []
     best: BestEpoch | None = None
     epochs_since_best: int = 0
-    out_of_fold: dict[str, Any] | None = None  # the scores of epoch 0, as result.json holds them
 
     @property
     def is_done(self) -> bool:
