@@ -59,6 +59,7 @@ fastapi>=0.115
 httptools>=0.6
 prometheus-client>=0.20
 python-multipart>=0.0.18
+starlette>=0.46
 uvicorn>=0.30
 uvloop>=0.19; sys_platform != "win32"
 """
