@@ -85,7 +85,7 @@ def next_to_label(
 
     Args:
         data: A folder or table of images, or several.
-        count: How many. There are fewer if fewer are left; of related shots, only one is given.
+        count: How many. A second shot of one thing is given only when nothing else is left.
         labels: The CSV file with the labels so far, if there are any.
         overrides: Settings for reading the data, such as `data.labels=none`.
         device: auto, cpu, cuda, cuda:N or mps.
@@ -97,11 +97,11 @@ def next_to_label(
         log.warning("Every image has a label. Without --next, the page shows the doubtful ones.")
         return []
     fill(session, device)
-    paths, cards = session.pool.paths, session.next(count).cards
-    return [
-        ToLabel(paths[session.pool.row_of(card.id)], card.name, Origin.RANDOM if card.is_random else Origin.CHOSEN)
-        for card in cards
-    ]
+    pool, cards = session.pool, session.next(count).cards
+    origins = {card.id: Origin.RANDOM if card.is_random else Origin.CHOSEN for card in cards}
+    origins |= {shot: Origin.CHOSEN for card in cards for shot in card.related}
+    paths = [pool.paths[pool.row_of(image_id)] for image_id in list(origins)[:count]]
+    return list(map(ToLabel, paths, map(session.ledger.file.name_of, paths), origins.values()))
 
 
 def _open(data: Sources, labels: str | os.PathLike[str], overrides: Overrides) -> Session:

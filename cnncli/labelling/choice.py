@@ -17,7 +17,7 @@ def clusters(vectors: np.ndarray, count: int, rng: np.random.Generator) -> list[
     some = rng.permutation(len(vectors))[: max(_MOST_TO_CLUSTER, 2 * count)]
     if not (count := min(count, len(np.unique(vectors[some, :8].round(4), axis=0)))):
         return []
-    found = KMeans(count, n_init=3, random_state=int(rng.integers(2**31))).fit(vectors[some])
+    found = KMeans(count, n_init=3 if count <= 100 else 1, random_state=int(rng.integers(2**31))).fit(vectors[some])
     groups = []
     for number, centre in enumerate(unit_length(found.cluster_centers_)):
         members = some[found.labels_ == number]

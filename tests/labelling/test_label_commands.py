@@ -28,7 +28,8 @@ def test_next_gives_the_pages_choice_from_a_file_typed_by_hand(backbone_weights)
     Path("photos/broken.png").write_text("no picture")
     Path("labels.csv").write_text(typed := "file,label\nphotos/0_cat.png,cat\nphotos/1_dog.png,dog\n")
     names = [Path(path).name for path in cnn_json("label", "photos", "--next", 50)["paths"]]
-    assert len(set(names)) == 10 and not {"0_cat.png", "1_dog.png", "broken.png"} & set(names)
+    assert len(set(names)) == 11 and names[-1] in ("3_cat.png", "copy_cat.png")
+    assert not {"0_cat.png", "1_dog.png", "broken.png"} & set(names)
     assert Path("labels.csv").read_text() == typed
 
     # With the features in the cache, choosing needs neither torch nor the server's libraries.
