@@ -24,21 +24,36 @@ export class Board {
    */
   constructor(options) {
     Object.assign(this, options);
-    this.grid = new Grid({ isReview: this.mode === "review", onZoom: () => this.#toggleZoom(), onDraw: () => this.#drawControls() });
+    this.grid = new Grid({
+      isReview: this.mode === "review",
+      onZoom: () => this.#toggleZoom(),
+      onDraw: () => this.#drawControls(),
+    });
     this.hintText = el("span");
     this.note = el("span.muted.number.last.clipped");
     this.next = button("", () => this.#goOn(), { kind: "primary", "aria-keyshortcuts": "Enter" });
     this.actions = {
-      y: ["Take suggestion", () => this.#decide(this.grid.targets.filter((tile) => tile.suggestion), (tile) => tile.suggestion)],
+      y: [
+        "Take suggestion",
+        () =>
+          this.#decide(
+            this.grid.targets.filter((tile) => tile.suggestion),
+            (tile) => tile.suggestion,
+          ),
+      ],
       s: ["Skip", () => this.#skip()],
       x: ["Not usable", () => this.#decide(this.grid.targets, () => null)],
       z: ["Zoom", () => this.#toggleZoom()],
       m: ["More like this", () => this.#moreLikeThis()],
     };
     const offered = { label: "sxzm", review: "ysxzm", browse: "xzm" }[this.mode];
-    const buttons = [...offered].map((key) => button(this.actions[key][0], () => this.#act(key), { key: key.toUpperCase() }));
+    const buttons = [...offered].map((key) =>
+      button(this.actions[key][0], () => this.#act(key), { key: key.toUpperCase() }),
+    );
     this.bar = el("footer.actions", {}, buttons, this.note, this.next);
-    const sizes = el("div.row.sizes", {},
+    const sizes = el(
+      "div.row.sizes",
+      {},
       button("−", () => this.#resize(-1), { "aria-label": "Smaller images", title: "Smaller images" }),
       button("+", () => this.#resize(1), { "aria-label": "Larger images", title: "Larger images" }),
     );
@@ -57,14 +72,21 @@ export class Board {
       if (!cards.length) return this.grid.showInstead(this.empty());
       await this.#present(this.mode === "label" ? bySuggestion(cards) : cards);
     } catch (error) {
-      this.grid.showInstead(emptyState("This screen could not be loaded", error.message, button("Try again", () => this.open())));
+      this.grid.showInstead(
+        emptyState(
+          "This screen could not be loaded",
+          error.message,
+          button("Try again", () => this.open()),
+        ),
+      );
     }
   }
 
   onStatus(status) {
     const { tiles } = this.grid;
     const isUntouched = !tiles.some((tile) => tile.isAnswered || tile.isSkipped);
-    const lacksSuggestions = this.mode === "label" && !this.#isBusy && status.can_suggest && tiles.every((tile) => !tile.suggestion);
+    const lacksSuggestions =
+      this.mode === "label" && !this.#isBusy && status.can_suggest && tiles.every((tile) => !tile.suggestion);
     const isWaiting = !tiles.length && this.grid.node.querySelector("h2");
     if (isWaiting || (lacksSuggestions && isUntouched && !this.#zoom)) this.open();
   }
@@ -87,7 +109,8 @@ export class Board {
     const targets = this.grid.targets;
     if (!state.status.multi_label) return this.#decide(targets, () => [name]);
     const isOn = targets.every((tile) => classesOf(tile)?.includes(name));
-    const toggled = (tile) => classNames().filter((other) => (other === name ? !isOn : classesOf(tile)?.includes(other)));
+    const toggled = (tile) =>
+      classNames().filter((other) => (other === name ? !isOn : classesOf(tile)?.includes(other)));
     this.#decide(targets, toggled, { stays: true });
   }
 
@@ -125,12 +148,23 @@ export class Board {
   async #decide(tiles, choose, { stays = false } = {}) {
     if (this.#isBusy || !tiles.length) return null;
     const restore = this.#snapshot();
-    const answers = tiles.map((tile) => ({ id: tile.id, labels: choose(tile), was: tile.labels, related: tile.related }));
+    const answers = tiles.map((tile) => ({
+      id: tile.id,
+      labels: choose(tile),
+      was: tile.labels,
+      related: tile.related,
+    }));
     tiles.forEach((tile, index) => {
       const { labels } = answers[index];
       Object.assign(tile, { labels, origin: labels ? "chosen" : "unusable", isAnswered: true, isSkipped: false });
     });
-    announce(tiles.length > 1 ? `${counted(tiles.length, "image")} labelled.` : tiles[0].labels ? joined(tiles[0].labels) : "Not usable");
+    announce(
+      tiles.length > 1
+        ? `${counted(tiles.length, "image")} labelled.`
+        : tiles[0].labels
+          ? joined(tiles[0].labels)
+          : "Not usable",
+    );
     stays ? this.grid.draw() : this.#advance(tiles);
     const saved = await save("answers", { answers, is_review: this.mode !== "label" }, restore);
     if (saved?.overruled.length && !this.#isBusy) this.open();
@@ -153,7 +187,10 @@ export class Board {
 
   /** The tiles that Enter would save. */
   get #pending() {
-    const isPending = { label: (tile) => !isDecided(tile) && classesOf(tile), review: (tile) => !tile.isAnswered && !tile.isSkipped };
+    const isPending = {
+      label: (tile) => !isDecided(tile) && classesOf(tile),
+      review: (tile) => !tile.isAnswered && !tile.isSkipped,
+    };
     return this.mode === "browse" ? [] : this.grid.tiles.filter(isPending[this.mode]);
   }
 
@@ -199,7 +236,10 @@ export class Board {
     fill(this.next, text, el("kbd", { "aria-hidden": true }, "Enter"));
     this.next.setAttribute("aria-disabled", this.#isBusy || !this.#isSeen);
     fill(this.hintText, this.hint(tiles));
-    fill(this.note, selected.size ? `${selected.size} selected` : this.position?.(this.#start, tiles.length, this.#total));
+    fill(
+      this.note,
+      selected.size ? `${selected.size} selected` : this.position?.(this.#start, tiles.length, this.#total),
+    );
     this.bar.classList.toggle("idle", !tiles.length);
     if (!tiles.length) return this.#zoom?.close();
     this.#zoom?.show(tiles[cursor], list.children[cursor].querySelector(".caption-bar"), () => {
@@ -213,6 +253,7 @@ const idsOf = (tiles) => tiles.flatMap((tile) => [tile.id, ...tile.related]);
 
 /** Like beside like, the surest first, so that the odd one out catches the eye. */
 function bySuggestion(cards) {
-  const rank = (card) => (classesOf(card) ?? []).map((name) => String(classNames().indexOf(name)).padStart(4, "0")).join() || "~";
+  const rank = (card) =>
+    (classesOf(card) ?? []).map((name) => String(classNames().indexOf(name)).padStart(4, "0")).join() || "~";
   return cards.toSorted((a, b) => (rank(a) < rank(b) ? -1 : rank(a) > rank(b) ? 1 : b.confidence - a.confidence));
 }

@@ -27,7 +27,12 @@ export const keyCap = (key) => el("kbd", { "aria-hidden": true }, key);
 /** A button, which shows its key if it has one. */
 export function button(text, onclick, { key, kind, ...attributes } = {}) {
   const shortcut = key ? { "aria-keyshortcuts": key } : {};
-  return el(kind ? `button.${kind}` : "button", { type: "button", onclick, ...shortcut, ...attributes }, text, key && keyCap(key));
+  return el(
+    kind ? `button.${kind}` : "button",
+    { type: "button", onclick, ...shortcut, ...attributes },
+    text,
+    key && keyCap(key),
+  );
 }
 
 export const heading = (title, hint, ...extras) =>
@@ -44,7 +49,11 @@ export const percent = (share) => `${Math.round(share * 100)}%`;
 
 /** An image by its id. Its `settled` promise resolves once it shows, or has failed to. */
 export function picture(id, side = 320, alt = "") {
-  const image = el("img", { src: `images/${id}?side=${devicePixelRatio > 1.3 ? side * 1.5 : side}`, alt, draggable: "false" });
+  const image = el("img", {
+    src: `images/${id}?side=${devicePixelRatio > 1.3 ? side * 1.5 : side}`,
+    alt,
+    draggable: "false",
+  });
   image.settled = new Promise((resolve) => {
     image.onload = resolve;
     image.onerror = () => resolve(image.replaceWith(el("span.unreadable.small.muted", {}, "Cannot be read")));

@@ -26,7 +26,12 @@ export class Grid {
 
   constructor({ isReview, onZoom, onDraw }) {
     Object.assign(this, { isReview, onZoom, onDraw, captionHeight: isReview ? 52 : 32 });
-    this.list = el("div.grid", { role: "listbox", "aria-label": "Images", "aria-multiselectable": true, "aria-orientation": "horizontal" });
+    this.list = el("div.grid", {
+      role: "listbox",
+      "aria-label": "Images",
+      "aria-multiselectable": true,
+      "aria-orientation": "horizontal",
+    });
     this.node = el("div.stage", {}, this.list);
     new ResizeObserver(() => this.#arrange({ isNew: false })).observe(this.node);
   }
@@ -91,7 +96,8 @@ export class Grid {
   onKey(key, { shiftKey }) {
     const steps = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -this.#columns, ArrowDown: this.#columns };
     const ends = { Home: 0, End: this.tiles.length - 1 };
-    if (key in steps || key in ends) this.moveTo(ends[key] ?? this.cursor + steps[key], { isRun: shiftKey, keepsSelection: true });
+    if (key in steps || key in ends)
+      this.moveTo(ends[key] ?? this.cursor + steps[key], { isRun: shiftKey, keepsSelection: true });
     else if (key === " ") this.#toggle(this.cursor);
     else if (key === "a" || key === "Escape") {
       this.selected = new Set(key === "a" ? this.tiles.keys() : []);

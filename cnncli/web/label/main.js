@@ -16,7 +16,9 @@ function drawNotices({ disputed, failure, loss }) {
   fill(byId("disputed"), number(disputed)).hidden = !disputed;
   banner("features", failure && `There are no suggestions for some images, but you can still label them. ${failure}`);
   const text = loss && `An edit of ${state.about.file} removed ${counted(loss.labels, "label")}.`;
-  const putBack = button("Put them back", () => save("undo", { step: state.status.loss.step }).then(() => state.view.open()));
+  const putBack = button("Put them back", () =>
+    save("undo", { step: state.status.loss.step }).then(() => state.view.open()),
+  );
   const dismiss = button("That was meant", () => save("allow-loss"), { kind: "quiet" });
   banner("loss", text, { action: [putBack, dismiss] });
 }
@@ -74,5 +76,12 @@ async function start() {
 }
 
 start().catch((error) => {
-  fill(byId("view"), emptyState("The page could not start", error.message, button("Try again", () => location.reload())));
+  fill(
+    byId("view"),
+    emptyState(
+      "The page could not start",
+      error.message,
+      button("Try again", () => location.reload()),
+    ),
+  );
 });

@@ -18,4 +18,8 @@ function request(url, options) {
 export const get = (route, query = {}) => request(`api/${route}?${new URLSearchParams(query)}`, { cache: "no-store" });
 
 export const post = (route, body = {}) =>
-  request(`api/${route}`, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+  request(`api/${route}`, {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+  });

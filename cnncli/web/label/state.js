@@ -55,7 +55,10 @@ export async function save(route, body, restore = () => state.view.open()) {
       toast(`${counted(answer.overruled.length, "image")} got another label elsewhere meanwhile, which was kept.`);
     }
   } catch (error) {
-    banner("save", `Not saved. ${error.message}`, { isError: true, action: button("Dismiss", () => banner("save", null)) });
+    banner("save", `Not saved. ${error.message}`, {
+      isError: true,
+      action: button("Dismiss", () => banner("save", null)),
+    });
     restore();
   }
   unsaved -= 1;
