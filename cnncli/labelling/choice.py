@@ -12,11 +12,11 @@ _DOUBTFUL_MARGIN = 0.4  # doubt falls by a factor of e with each such step of th
 
 def clusters(vectors: np.ndarray, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Up to `count` groups of similar `vectors`, as positions: the largest group first, and its most typical first."""
-    from sklearn.cluster import KMeans
-
     some = rng.permutation(len(vectors))[: max(_MOST_TO_CLUSTER, 2 * count)]
     if not (count := min(count, len(np.unique(vectors[some, :8].round(4), axis=0)))):
         return []
+    from sklearn.cluster import KMeans
+
     found = KMeans(count, n_init=3 if count <= 100 else 1, random_state=int(rng.integers(2**31))).fit(vectors[some])
     groups = []
     for number, centre in enumerate(unit_length(found.cluster_centers_)):

@@ -43,9 +43,10 @@ class Head:
 
     def decisions(self, scores: np.ndarray) -> np.ndarray:
         """The classes that `scores` suggest, as a multi-hot array."""
-        if self.multi_label:
-            return scores > 0.5
-        return np.arange(scores.shape[1]) == np.where(self.is_known, scores, -np.inf).argmax(axis=1)[:, None]
+        best = np.arange(scores.shape[1]) == np.where(self.is_known, scores, -np.inf).argmax(axis=1)[:, None]
+        if not self.multi_label:
+            return best
+        return (scores > 0.5) | (best & self._multi_hot.any(axis=1).all())  # "none" only once some image has none
 
     def likelihood(self, scores: np.ndarray, multi_hot: np.ndarray) -> np.ndarray:
         """The probability, given `scores`, that each image's label is exactly the one in `multi_hot`."""

@@ -26,6 +26,12 @@ def test_the_head_is_ridge_regression_in_which_a_group_counts_once_and_never_sco
         np.testing.assert_allclose(head.out_of_fold[own], reference(~own)[own], atol=1e-4)
 
 
+def test_no_label_is_suggested_only_once_an_image_has_none():
+    doubtful, with_none = np.array([[0.1, 0.4, 0.2]]), MULTI_HOT & (np.arange(90) > 0)[:, None]
+    heads = [Head(VECTORS, labels, np.arange(90), multi_label=True) for labels in (MULTI_HOT, with_none)]
+    assert [head.decisions(doubtful).tolist() for head in heads] == [[[False, True, False]], [[False, False, False]]]
+
+
 def test_each_pick_is_the_best_under_the_covariance_worked_out_afresh():
     head, rest = Head(VECTORS[:10], MULTI_HOT[:10], np.arange(10), multi_label=False), VECTORS[10:]
     doubt, inputs = np.exp(-head.margins(head.scores(rest)) / 0.4), with_bias(rest).astype(float)

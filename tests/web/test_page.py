@@ -178,6 +178,20 @@ def test_a_save_that_fails_says_so_and_shows_nothing_as_saved(visit):
     expect(page.get_by_role("alert")).to_be_empty()
 
 
+def test_without_features_the_page_says_why_and_still_labels(visit):
+    session = session_on(heap(12, on_disk=True), is_ready=False)
+    session.pool.failure = "The download failed. You can:\n  - connect"
+    page = visit(session)
+    expect(page.get_by_role("alert")).to_contain_text("The download failed. The terminal says more.")
+    expect(page.get_by_text("No groups to name")).to_be_visible()
+    page.get_by_role("button", name="Go on to labelling").click()
+    first = names_on(page)[0]
+    press(page, "n")
+    page.keyboard.type("cat\n")
+    expect_labelled(page, 1)
+    assert rows_of() == {first: {"file": first, "label": "cat", "origin": "random"}}
+
+
 def test_names_stay_text_and_every_control_has_one(visit):
     markup = "<img src=x onerror=alert(1)>"
     session = play(session_on(heap(12, ["a&amp'b", "dog"], on_disk=True)), 1, 4)

@@ -14,7 +14,11 @@ const VIEWS = { groups: () => new Groups(), label: labelView, review: reviewView
 
 function drawNotices({ disputed, failure, loss }) {
   fill(byId("disputed"), number(disputed)).hidden = !disputed;
-  banner("features", failure && `There are no suggestions for some images, but you can still label them. ${failure}`);
+  banner(
+    "features",
+    failure &&
+      `${failure.split(/\.\s|\.$|\n/)[0]}. The terminal says more. You can still label, with fewer suggestions or none.`,
+  );
   const text = loss && `An edit of ${state.about.file} removed ${counted(loss.labels, "label")}.`;
   const putBack = button("Put them back", () =>
     save("undo", { step: state.status.loss.step }).then(() => state.view.open()),

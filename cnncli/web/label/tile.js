@@ -83,7 +83,7 @@ function caption(tile, kind) {
   const names = classesOf(tile);
   const end =
     kind === "labelled" ? icon("check") : kind === "suggested" && tile.confidence !== null && chance(tile.confidence);
-  return [el("span.dots", {}, names.map(dot)), el("span.clipped.names", {}, joined(names)), end];
+  return [el("span.dots", {}, names.map(dot)), el("span.clipped.names", { title: joined(names) }, joined(names)), end];
 }
 
 function dispute(tile) {
