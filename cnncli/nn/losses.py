@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from math import ceil
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from torch.nn import functional
 from cnncli.runtime.task import UNCERTAIN, MultiLabel, SingleLabel, Task
 
 _TEMPERATURES = 0.2, 5.0
-_CALIBRATION_IMAGES = 5000
+_CALIBRATION_IMAGES, _CALIBRATION_LOGITS = 5000, 5_000_000  # at most: one number needs few, and each is tried 27 times
 _FOCAL_GAMMA = 2
+_PART = 1024
 _TEACHERS_SHARE = 0.8  # of a student's loss; the labels have the rest
 
 SOFTENING = 3.0  # divides a teacher's and its student's logits, so that the unlikely classes count too
@@ -63,7 +65,7 @@ class Loss(ABC):
 
     def fit_temperature(self, logits: Tensor, targets: np.ndarray) -> float:
         """The bounded divisor of the logits that makes these held-out images likeliest."""
-        every = -(-len(targets) // _CALIBRATION_IMAGES)
+        every = ceil(max(len(targets) / _CALIBRATION_IMAGES, logits.numel() / _CALIBRATION_LOGITS))
         logits, soft_targets = logits[::every], self.soft_targets(targets[::every])
         # As in Platt scaling, n right answers show a certainty of (n + 1) / (n + 2), not of 1.
         smoothed = type(self)(self.task, smoothing=1 / (len(soft_targets) + 2))
@@ -77,7 +79,13 @@ class Loss(ABC):
     def calibrated(self, logits: Tensor, targets: np.ndarray) -> float:
         """The plain loss at the best temperature. It ranks models by their answers, not by their confidence."""
         plain = type(self)(self.task)
-        return float(plain(logits / plain.fit_temperature(logits, targets), plain.soft_targets(targets)))
+        return plain.mean(logits, targets, plain.fit_temperature(logits, targets))
+
+    def mean(self, logits: Tensor, targets: np.ndarray, temperature: float = 1.0) -> float:
+        """The loss over any number of images, a few at a time to spare memory."""
+        parts = zip(logits.split(_PART), np.split(targets, range(_PART, len(targets), _PART)), strict=True)
+        sums = [self(part / temperature, self.soft_targets(truth)) * len(truth) for part, truth in parts]
+        return float(torch.stack(sums).sum()) / len(targets)
 
 
 class CrossEntropy(Loss):

@@ -142,11 +142,12 @@ class SingleLabel(Task):
 
     def decide(self, probabilities: np.ndarray, rules: Rules) -> np.ndarray:
         # A class that reaches its threshold goes before all others, and one that misses it is out.
-        reached = probabilities >= rules.thresholds
-        rank = np.where(reached | np.isnan(rules.thresholds), probabilities + 2.0 * reached, -1)
-        chosen = rank.argmax(axis=1)
-        confidence = probabilities[np.arange(len(chosen)), chosen]
-        return np.where((rank.max(axis=1) < 0) | (confidence < rules.min_confidence), UNSURE, chosen)
+        rank = probabilities
+        if not (is_free := np.isnan(rules.thresholds)).all():
+            reached = probabilities >= rules.thresholds
+            rank = np.where(reached | is_free, probabilities + 2.0 * reached, -1)
+        rows, chosen = np.arange(len(rank)), rank.argmax(axis=1)
+        return np.where((rank[rows, chosen] < 0) | (probabilities[rows, chosen] < rules.min_confidence), UNSURE, chosen)
 
     def answer(self, path: str | None, probabilities: np.ndarray, rules: Rules) -> Prediction:
         by_name = dict(zip(self.classes, probabilities.tolist(), strict=True))

@@ -175,6 +175,16 @@ def main_figure(probabilities: np.ndarray, targets: np.ndarray, task: Task, grou
     return share(are_right(task.decide(probabilities, task.rules()), targets), grouping)
 
 
+def epoch_figures(probabilities: np.ndarray, targets: np.ndarray, task: Task) -> dict[str, float]:
+    """The figures of `score` that a training curve shows, without the cost of the others."""
+    is_right = are_right(task.decide(probabilities, task.rules()), targets)
+    if isinstance(task, MultiLabel):
+        mean_precision = main_figure(probabilities, targets, task, Grouping(np.arange(len(targets))))
+        return {"accuracy": _mean(is_right), "map": mean_precision.value}
+    support, hits = np.bincount(targets), np.bincount(targets, is_right)
+    return {"accuracy": _mean(is_right), "balanced_accuracy": _mean(hits[support > 0] / support[support > 0])}
+
+
 def are_right(decisions: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Which of the `decisions` match their `targets`, in every label that is certain."""
     return ((decisions == targets) | (targets == UNCERTAIN)).reshape(len(targets), -1).all(axis=1)

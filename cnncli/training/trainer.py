@@ -12,7 +12,7 @@ from cnncli.nn.losses import loss_for
 from cnncli.nn.network import Network
 from cnncli.nn.store import save_model
 from cnncli.runtime.errors import CnnError, UserError
-from cnncli.scoring.metrics import score
+from cnncli.scoring.metrics import epoch_figures
 from cnncli.support.progress import Progress, log
 from cnncli.support.text import counted
 from cnncli.training import interrupts
@@ -185,13 +185,9 @@ class Trainer:
 
     def _with_validation(self, record: EpochRecord, logits: Tensor) -> EpochRecord:
         loss, targets = self.val_loss, self.val_targets
-        scores = score(loss.probabilities(logits).numpy(), targets, loss.task)
-        parts = zip(logits.split(4096), np.split(targets, range(4096, len(targets), 4096)), strict=True)  # for memory
-        total = torch.stack([loss(part, loss.soft_targets(truth)) * len(truth) for part, truth in parts]).sum()
-        figures = {"val_balanced_accuracy": scores.balanced_accuracy} if scores.map is None else {"val_map": scores.map}
-        return record.model_copy(
-            update={"val_loss": float(total) / len(targets), "val_accuracy": scores.accuracy} | figures
-        )
+        figures = epoch_figures(loss.probabilities(logits).numpy(), targets, loss.task)
+        figures["loss"] = loss.mean(logits, targets)
+        return record.model_copy(update={f"val_{name}": value for name, value in figures.items()})
 
     def _save_model(self, network: Network, logits: Tensor | None, temperature: float | None) -> None:
         if not self.writer:

@@ -8,10 +8,22 @@ from sklearn import metrics
 
 from cnncli.nn.losses import loss_for
 from cnncli.runtime.task import MultiLabel, SingleLabel
-from cnncli.scoring.metrics import by_threshold, score
+from cnncli.scoring.metrics import by_threshold, epoch_figures, score
 from cnncli.scoring.verdict import judge
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_figures_of_an_epoch_are_those_of_a_full_score(seed):
+    rng = np.random.default_rng(seed)
+    probabilities, classes = rng.dirichlet([1] * 4, 60), list("abcd")
+    for task, targets, second in (
+        (SingleLabel(classes), rng.choice([0, 1, 3], 60), "balanced_accuracy"),
+        (MultiLabel(classes), rng.integers(-1, 2, (60, 4)), "map"),
+    ):
+        full = score(probabilities, targets, task).to_json()
+        assert epoch_figures(probabilities, targets, task) == pytest.approx({k: full[k] for k in ("accuracy", second)})
 
 
 @pytest.mark.parametrize("count", [30, 500, 501])
