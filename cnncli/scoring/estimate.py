@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from cnncli.scoring.intervals import Interval
+from cnncli.scoring.intervals import Interval, allowing_for_folds
 from cnncli.support.text import counted
 
 if TYPE_CHECKING:
@@ -31,7 +31,10 @@ class Estimate:
         scores = evaluation.scores
         measure, qualifiers = "accuracy" if scores.map is None else "map", tuple(evaluation.qualifiers())
         counts = scores.images, scores.groups
-        return cls(measure, scores.main, scores.main_interval, *counts, source, scores.main_baseline, qualifiers)
+        interval = scores.main_interval
+        if source == "out_of_fold":
+            interval = allowing_for_folds(scores.main, interval, scores.main_baseline)
+        return cls(measure, scores.main, interval, *counts, source, scores.main_baseline, qualifiers)
 
     @classmethod
     def from_result(cls, result: Mapping[str, Any]) -> "Estimate | None":

@@ -104,6 +104,20 @@ class Mean:
         return Figure(value, influence, groups, doubt=self._figures[0].doubt, optimism=optimism)
 
 
+def allowing_for_folds(value: float, interval: Interval, baseline: float) -> Interval:
+    """The `interval` around a cross-validated `value`, widened since the folds' answers are not independent.
+
+    Two similar images that share a label by luck get each other right, so that luck counts twice. For labels that mean
+    nothing, and score the `baseline`, this nearly doubles the variance; it fades as the model learns something real.
+    """
+
+    def moved(end: float) -> float:
+        unlearnt = min(1.0, (1 - end) / max(1 - baseline, 1e-9))
+        return min(1.0, max(0.0, value + (end - value) * sqrt(1 + unlearnt)))
+
+    return moved(interval[0]), moved(interval[1])
+
+
 def difference(before: Figure, after: Figure) -> Difference:
     """`after` less `before`, where both were measured on the same images. Pairing cancels what they share."""
     groups, gaps = min(before.groups, after.groups), after.influence - before.influence

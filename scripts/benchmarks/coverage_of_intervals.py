@@ -10,7 +10,7 @@ from itertools import product
 
 import numpy as np
 
-from cnncli.scoring.intervals import Figure, Grouping, Mean, difference, share
+from cnncli.scoring.intervals import Figure, Grouping, Mean, allowing_for_folds, difference, share, share_interval
 from cnncli.scoring.ranking import Ranking
 
 SIZES: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
@@ -64,6 +64,22 @@ def coverage(groups: int, sizes: str, skill: float, shared: float, trials: int) 
     return {name: count / trials for name, count in covered.items()}
 
 
+def coverage_out_of_fold(groups: int, skill: float, trials: int) -> tuple[float, float]:
+    """How often the plain and the widened interval of a ridge head's leave-one-out score cover its true accuracy."""
+    rng, spread, covered = np.random.default_rng(0), np.arange(1, 101) ** -0.5, np.zeros(2)
+    for _ in range(trials):
+        labels, direction = rng.choice([-1.0, 1.0], groups + 1000), rng.normal(size=100) / 10
+        features = (rng.normal(size=(len(labels), 100)) + skill * labels[:, None] * direction) * spread
+        own, known = features[:groups], labels[:groups]
+        inverse = np.linalg.inv(own @ own.T + 3 * np.eye(groups))
+        hits = (known - inverse @ known / inverse.diagonal()) * known > 0
+        truth = np.mean(features[groups:] @ (own.T @ inverse @ known) * labels[groups:] > 0) if skill else 0.5
+        plain = share_interval(hits, np.arange(groups))
+        widened = allowing_for_folds(hits.mean(), plain, max(np.mean(known > 0), np.mean(known < 0)))
+        covered += [low <= truth <= high for low, high in (plain, widened)]
+    return covered[0] / trials, covered[1] / trials
+
+
 if __name__ == "__main__":
     trials, rows = int(sys.argv[1]) if len(sys.argv) > 1 else 2000, []
     for groups, sizes, skill, shared in product((12, 40, 200), SIZES, (1.0, 2.8), (0.4, 0.95)):
@@ -75,3 +91,6 @@ if __name__ == "__main__":
             )
     for name in rows[0]:
         print(f"{name:12} least {min(row[name] for row in rows):.1%}, mean {np.mean([row[name] for row in rows]):.1%}")
+    for groups, skill in product((30, 120), (0, 1, 2.5)):
+        plain, widened = coverage_out_of_fold(groups, skill, trials)
+        print(f"out of fold, {groups:3} groups, skill {skill}: {widened:.1%}; before widening {plain:.1%}")

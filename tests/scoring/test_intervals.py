@@ -92,3 +92,9 @@ def test_a_paired_difference_matches_scipys_tests():
 def test_intervals_cover_the_truth_in_a_simulation_with_groups(sizes):
     coverage = runpy.run_path(str(ROOT / "scripts/benchmarks/coverage_of_intervals.py"))["coverage"]
     assert min(coverage(40, sizes, skill=1.5, shared=0.9, trials=400).values()) >= 0.92
+
+
+def test_a_cross_validated_score_on_random_labels_covers_chance_only_once_widened():
+    coverage = runpy.run_path(str(ROOT / "scripts/benchmarks/coverage_of_intervals.py"))["coverage_out_of_fold"]
+    plain, widened = coverage(30, skill=0, trials=300)
+    assert plain < 0.92 <= widened
