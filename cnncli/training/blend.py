@@ -26,6 +26,8 @@ _GROUPS_TO_STOP_EARLY = 100  # on fewer, shallow blocks could match the deep one
 _SHALLOW_MAY_LOSE = 1.02
 _MOST_TO_TRY_ALL = 800  # images; past it, a sample decides which candidates are worth fitting
 _MOST_LOGISTIC_WORK = 3e7  # examples x components x classes
+_TOWARDS_BALANCE = 1 / 3  # further, common classes lose more than rare ones gain
+_UNEVEN = 3  # the largest class over the smallest
 _LOGIT_SCALES = 0.5, 50.0
 
 
@@ -75,7 +77,7 @@ class _Head:
 def fit_blend(evidence: Evidence, candidates: Sequence[Candidate], loss: Loss, seed: int = 0) -> Blend:
     """The best blend of heads on the `candidates`, by their `loss` on held-out groups. `seed` draws the folds.
 
-    If the loss has class weights, the logits move halfway to them: rare classes gain much, and common ones lose little.
+    If the loss has class weights, the logits move part of the way to them.
     """
     plain, groups = replace(loss, weights=None), len(np.unique(evidence.group_id))
     if groups < 2 * len(loss.task.classes):  # too few to hold any out, so each image stands for itself
@@ -99,7 +101,7 @@ def fit_blend(evidence: Evidence, candidates: Sequence[Candidate], loss: Loss, s
     chosen = fitter.choose([*heads, *fitter.logistic(among_ridge[0].candidate)])
     logits, on_half = (part[: len(evidence)] for part in fitter.graded(heads, among_ridge))
     temperature = plain.fit_temperature(logits, evidence.targets)
-    shift = 0.0 if loss.weights is None else loss.weights.cpu().log() / 2
+    shift = 0.0 if loss.weights is None else loss.weights.cpu().log() * _TOWARDS_BALANCE
     return Blend(
         weight=_mean([head.weight for head in chosen]).T / temperature,
         bias=_mean([head.bias for head in chosen]) / temperature + shift,
@@ -231,10 +233,16 @@ class _Fitter:
 
 
 def _platt(outputs: Tensor, targets: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
-    """The scale, and for independent labels each one's offset, that turn `outputs` into the likeliest logits."""
+    """The scale, and each class's offset, that turn `outputs` into the likeliest logits.
+
+    Ridge puts a rare class near 0 like any unlikely one, so only an offset can make it as unlikely as it is.
+    Classes of like size get none: on few images, fitting offsets to the held-out answers would flatter them.
+    """
+    counts = targets.nansum(0)
+    needs_offsets = loss.task.name == "multi" or bool(counts.max() > _UNEVEN * counts.min())
     low, high = np.log(_LOGIT_SCALES)
     position = torch.zeros((), requires_grad=True)
-    offset = torch.zeros(outputs.shape[1], requires_grad=loss.task.name == "multi")
+    offset = torch.zeros(outputs.shape[1], requires_grad=needs_offsets)
     centre = outputs.mean(0) if offset.requires_grad else torch.zeros(())
     solver = torch.optim.LBFGS(
         [position, offset][: 1 + offset.requires_grad],

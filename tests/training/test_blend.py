@@ -137,3 +137,10 @@ def test_a_models_suggestions_train_the_head_but_give_no_label_away(candidates):
     probe = fit_probe(evidence(values, labels), np.arange(400) < 30, candidates, TWO, 2, 0)
     assert (probe.held_out_logits.argmax(1).numpy() == labels[:30]).mean() < 0.7
     assert accuracy(probe, values, labels) > 0.9
+
+
+def test_a_class_of_two_images_is_not_made_likely_where_the_others_overlap():
+    labels = np.append(np.arange(300) % 2, [2, 2])
+    loss = loss_for(SingleLabel(list("abc"))).balanced(labels)
+    blend = fit_blend(evidence(made(labels % 2, 0.7, 0), labels), CANDIDATES[:1], loss)
+    assert (made(labels % 2, 0.7, 0, seed=1) @ blend.weight.T + blend.bias).softmax(1)[:, 2].mean() < 0.05
