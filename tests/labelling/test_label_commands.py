@@ -69,9 +69,10 @@ def test_training_on_the_file_learns_from_all_labels_and_scores_only_the_random_
 
 
 def test_training_reads_odd_names_and_lists_as_the_page_meant_them():
-    session = session_on(heap(12, ["=a, b", "n|a", "-1", "=a, b+-1"], on_disk=True))
+    session = session_on(heap(12, ["=a, b", "bar", "-1", "=a, b+-1"], on_disk=True))
     session.ledger.allow_several(True)
     answer_truly(session, session.next(12).cards)
+    session.ledger.rename_class("bar", "n|a")  # which Windows allows in no file's name
     read = {sample.path: set(sample.labels) for sample in scan(Data(path=str(Path("labels.csv").absolute()))).labelled}
     assert read == {path: set(label.classes) for path, label in session.ledger.file.labels.items()}
 
