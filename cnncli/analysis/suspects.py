@@ -57,8 +57,8 @@ def _held_out_answers(
     """Probabilities from the features and the head that `cnn train DATA` uses, which then finds them in the cache."""
     side = int(np.median(thumbnails.facts["size"][rows].max(axis=1)))
     name, size, _ = best_preset(len(rows), side, _PATIENCE * nominal_gflops(device.type == "cuda"))
-    layer = backbone_layer(name, len(rows))
-    layer["pretrained"].setdefault("pooling", ["token"])  # on very many images, just the embedding
+    layer = backbone_layer(name, len(rows), len(task.classes))
+    layer["pretrained"].setdefault("pooling", ["token"])  # on very many images or classes, just the embedding
     config = load_config({"data": {"size": size}, "model": [layer]})
     assert config.backbone
     network = Network(plan_layers(config.model, config.input_shape, task), pretrained=True)

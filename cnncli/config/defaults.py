@@ -7,6 +7,7 @@ from cnncli.layers import kinds
 
 PHOTO_SIZE = 224  # for a backbone whose own size is unknown or very large
 FINETUNE_EPOCHS = 3
+MOST_CLASSES_TO_SEARCH = 500  # past it, a backbone's head is fitted in closed form, on its plain embedding
 MOMENTUM = 0.9
 LEARNING_RATES = {"adamw": 2e-3, "adam": 2e-3, "sgd": 0.05, "rmsprop": 1e-3, "muon": 0.01}
 WEIGHT_DECAYS = {"adamw": 0.01, "adam": 0.0, "sgd": 5e-4, "rmsprop": 0.0, "muon": 0.01}

@@ -155,17 +155,21 @@ def best_preset(
     return next((preset for preset in reversed(presets) if preset.cost * images <= affordable), presets[0])
 
 
-def backbone_layer(name: str, images: int) -> dict[str, Any]:
-    """The first layer for so many `images`, with the backbone of this `name`."""
-    choices = {"blocks": "auto", "pooling": "auto"} if images <= _MOST_TO_POOL else {}
+def backbone_layer(name: str, images: int, classes: int) -> dict[str, Any]:
+    """The first layer for so many `images` and `classes`, with the backbone of this `name`."""
+    choices = {"blocks": "auto", "pooling": "auto"} if _may_pool(images, classes) else {}
     return {"pretrained": {"name": name, **choices}}
+
+
+def _may_pool(images: int, classes: int) -> bool:
+    return images <= _MOST_TO_POOL and classes <= defaults.MOST_CLASSES_TO_SEARCH
 
 
 def _frozen_pass(
     found: Survey, given: Settings, affordable: float, epochs_cost: float, may_enlarge: bool, has_gpu: bool
 ) -> tuple[BackbonePreset, bool]:
     """The best preset that leaves room for epochs of so many passes, and whether its features are pooled."""
-    train, side, may_pool = given.train, max(found.height, found.width), found.images <= _MOST_TO_POOL
+    train, side, may_pool = given.train, max(found.height, found.width), _may_pool(found.images, len(found.counts))
 
     def best(presets: Sequence[BackbonePreset], passes: float, room: float) -> BackbonePreset:
         return best_preset(found.images, side, 0.9 * room / (passes + epochs_cost), given.data.size, presets)
@@ -187,7 +191,7 @@ def _backbone(
 ) -> tuple[dict[str, Any], str, float]:
     train, is_augmented = given.train, given.augment.is_on
     # An epoch beside one frozen pass. Without augmentation or pooling, it starts from cached activations.
-    runs_whole = is_augmented or found.images <= _MOST_TO_POOL
+    runs_whole = is_augmented or _may_pool(found.images, len(found.counts))
     epoch_cost = (3.0 if train.finetune == "full" else 1.8 if runs_whole else 1.0) * found.training / found.images
     asked_epochs = (
         (train.epochs or defaults.FINETUNE_EPOCHS) if is_augmented or train.finetune in ("partial", "full") else 0
@@ -207,9 +211,10 @@ def _backbone(
         patch = re.search(r"patch(\d+)", "patch14" if "dinov2" in named.lower() else named)
         size = preset.size if given.data.size or not patch else int(patch[1]) * round(preset.size / int(patch[1]))
         preset = preset._replace(backbone=named, size=size)
+    layer = backbone_layer(preset.backbone, found.images, len(found.counts))
     values = {
         "data": {"size": preset.size},
-        "model": [backbone_layer(preset.backbone, found.images) if is_pooled else {"pretrained": preset.backbone}],
+        "model": [layer if is_pooled else {"pretrained": preset.backbone}],
         "train": {"finetune": finetune},
     }
     what = f"{preset.backbone} at {preset.size} px, frozen, under a new head"

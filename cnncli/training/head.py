@@ -14,6 +14,8 @@ FOLDS = 5
 
 _PENALTIES = (1000, 300, 100, 30, 10, 3, 1, 0.3, 0.1)  # on the squared weights, against the summed loss
 _WEIGHT_DECAYS = (0.01, 1.0, 5.0)
+_SHRINKAGES = (0.003, 0.03, 0.2, 0.6)
+_ENOUGH_TO_SHRINK = 500  # held-out images
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,35 @@ def fit_linear(train: Examples, loss: Loss, units: int, held_out: Examples | np.
             best_misfit, best = misfit, LinearFit(weight, biases[-1] - weight @ centre, logits)
     assert best
     return best
+
+
+def fit_discriminant(train: Examples, loss: Loss, val: Examples | None) -> LinearFit:
+    """Linear discriminant analysis, for single labels. It needs each class's mean and one covariance for all.
+
+    That covariance is shrunk towards a sphere, by as much as answers `val` best. Of a mean only the direction counts,
+    since its length is mostly noise when a class has few images.
+    """
+    centre, labels = train.features.mean(0), torch.from_numpy(train.targets).long()
+    inputs, counts = train.features - centre, torch.from_numpy(loss.task.counts(train.targets)).clamp(min=1e-6).float()
+    means = torch.zeros(len(counts), len(centre)).index_add_(0, labels, inputs) / counts[:, None]
+    residuals = inputs - means[labels]
+    within, sphere = residuals.T @ residuals / len(train), torch.eye(len(centre)) * (inputs.square().mean() + 1e-12)
+    judged = val or train
+    every = ceil(len(judged) / _ENOUGH_TO_SHRINK)
+    features, targets = judged.features[::every], judged.targets[::every]
+
+    def fit(shrinkage: float) -> tuple[float, Tensor, Tensor]:
+        weight = torch.linalg.solve(torch.lerp(within, sphere, shrinkage), means.T).T
+        weight /= (weight * means).sum(1, keepdim=True).clamp(min=1e-12).sqrt()
+        bias = -weight @ centre
+        logits, temperature = nn.functional.linear(features, weight, bias), 1.0
+        for _ in range(3):  # these outputs may be further from logits than one bounded temperature reaches
+            temperature *= loss.fit_temperature(logits / temperature, targets)
+        return loss.calibrated(logits / temperature, targets), weight / temperature, bias / temperature
+
+    _, weight, bias = min(map(fit, _SHRINKAGES if val else _SHRINKAGES[2:3]), key=lambda fitted: fitted[0])
+    prior = (counts if loss.weights is None else counts * loss.weights.cpu()).log()
+    return LinearFit(weight, bias + prior - prior.mean(), None)
 
 
 def fit_mlp(start: nn.Sequential, train: Examples, loss: Loss, val: Examples | None) -> nn.Sequential:

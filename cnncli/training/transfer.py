@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cnncli.config.defaults import MOST_CLASSES_TO_SEARCH
 from cnncli.config.loading import load_config
 from cnncli.config.schema import Train
 from cnncli.data.dataset import Dataset
@@ -30,7 +31,7 @@ from cnncli.training.batches import Features
 from cnncli.training.blend import Evidence
 from cnncli.training.candidates import candidates_for, narrow, narrowed
 from cnncli.training.distributed import ProcessGroup
-from cnncli.training.head import FOLDS, Examples, fit_linear, fit_mlp
+from cnncli.training.head import FOLDS, Examples, fit_discriminant, fit_linear, fit_mlp
 from cnncli.training.optimizers import lr_multipliers
 from cnncli.training.plan import Inputs, RunPlan, with_backbone
 from cnncli.training.probe import Probe, fit_probe
@@ -183,16 +184,18 @@ def _fit_head(plan: RunPlan, network: Network, features: Features, dataset: Data
         probe = fit_probe(evidence, is_checked, candidates, loss, network.output.out_features, settings.seed)
         _set_output(head, probe.weight, probe.bias)
     else:
-        fit = fit_linear(train, loss, network.output.out_features, val or None)
+        units, held_out = network.output.out_features, val or None
+        is_wide = units > MOST_CLASSES_TO_SEARCH and not plan.card.multi_label
+        fit = fit_discriminant(train, loss, held_out) if is_wide else fit_linear(train, loss, units, held_out)
         _set_output(head, fit.weight, fit.bias)
     network.head.load_state_dict(head.state_dict())
     with torch.no_grad():
-        logits, val_logits = head(train.features), head(val.features) if val else None
+        val_logits = head(val.features) if val else None
     graded = probe if is_graded else None
     if graded and includes_val:
         val_logits = graded.held_out_logits[np.searchsorted(rows[is_checked], dataset.rows["val"])]
     return FittedHead(
-        record=_record(logits, train.targets, loss, time.monotonic() - started),
+        record=_record(head, train, loss, time.monotonic() - started),
         val_logits=val_logits,
         temperature=graded.temperature if graded else None,
         answers=_answers(graded, loss, dataset.images.facts["hash"][rows[is_checked]], includes_val)
@@ -226,10 +229,16 @@ def _set_output(head: nn.Sequential, weight: Tensor, bias: Tensor) -> None:
     output.load_state_dict({"weight": weight, "bias": bias})
 
 
-def _record(logits: Tensor, targets: np.ndarray, loss: Loss, seconds: float) -> EpochRecord:
-    soft_targets = loss.soft_targets(targets)
-    accuracy = float(loss.hits(logits, soft_targets)) / len(targets)
-    return EpochRecord(epoch=0, train_loss=float(loss(logits, soft_targets)), train_accuracy=accuracy, seconds=seconds)
+@torch.no_grad()
+def _record(head: nn.Module, train: Examples, loss: Loss, seconds: float) -> EpochRecord:
+    total = hits = 0.0
+    for rows in map(np.array, batched(range(len(train)), 1024)):  # all logits at once may not fit the memory
+        logits, soft_targets = head(train.features[rows]), loss.soft_targets(train.targets[rows])
+        total, hits = (
+            total + float(loss(logits, soft_targets)) * len(rows),
+            hits + float(loss.hits(logits, soft_targets)),
+        )
+    return EpochRecord(epoch=0, train_loss=total / len(train), train_accuracy=hits / len(train), seconds=seconds)
 
 
 def _is_graded_out_of_fold(plan: RunPlan, dataset: Dataset, rows: np.ndarray) -> bool:

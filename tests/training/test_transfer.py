@@ -23,6 +23,7 @@ from helpers import (
     written,
 )
 from safetensors.numpy import load_file
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
 import cnncli
@@ -38,7 +39,7 @@ from cnncli.runtime.card import Card
 from cnncli.runtime.pixels import Preprocessing
 from cnncli.runtime.task import SingleLabel
 from cnncli.training import auto
-from cnncli.training.head import Examples, fit_linear
+from cnncli.training.head import Examples, fit_discriminant, fit_linear
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -166,6 +167,20 @@ def test_the_head_is_scikit_learns_logistic_regression():
     fit = fit_linear(Examples(inputs, labels), loss_for(SingleLabel(list("abc"))), 3, None)
     expected = LogisticRegression(C=0.1).fit(values, labels).predict_proba(values)
     np.testing.assert_allclose((inputs @ fit.weight.T + fit.bias).softmax(1), expected, atol=0.01)
+
+
+def test_the_head_for_many_classes_answers_as_scikit_learns_discriminant_analysis_does():
+    rng = np.random.default_rng(0)
+    labels = np.arange(3000) % 6
+    values = (rng.normal(size=(3000, 8)) + 2 * np.eye(6, 8)[labels]) @ rng.normal(
+        size=(8, 8)
+    ) + 3  # means of equal length
+    train, val = (
+        Examples(torch.tensor(values[rows]).float(), labels[rows]) for rows in np.split(np.arange(3000), [2500])
+    )
+    fit = fit_discriminant(train, loss_for(SingleLabel(list("abcdef"))), val)
+    expected = LinearDiscriminantAnalysis().fit(train.features, train.targets).predict_proba(val.features)
+    assert np.abs((val.features @ fit.weight.T + fit.bias).softmax(1).numpy() - expected).mean() < 0.02
 
 
 def test_out_of_fold_scores_do_not_flatter_a_head_that_only_memorises():
