@@ -2,10 +2,12 @@
 
 import argparse
 import csv
+import json
 import shutil
 import sys
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from measure import CONFIGS, HERE, describe_machine, epochs, scratch, show, timed, train
 
@@ -14,11 +16,36 @@ parser.add_argument("--cats-dogs", type=Path, help="the folder with training_set
 parser.add_argument("--keras", type=Path, help="the Python of an environment with Keras and TensorFlow")
 parser.add_argument("--flowers", type=Path, help="the folder with train/ and val/")
 parser.add_argument("--timm", type=Path, help="train.py from timm's repository")
-parser.add_argument("--only", nargs="+", choices=["epoch", "scratch", "transfer"])
+parser.add_argument("--only", nargs="+", choices=["epoch", "stacks", "scratch", "transfer"])
 parser.add_argument("--fp32", action="store_true", help="no bf16 for anyone, as on most laptops")
-parser.add_argument("--rounds", type=int, default=3, help="of the epoch comparison; the others run once")
-parser.add_argument("--quick", action="store_true", help="a tenth of the images, one round, and no race to 80%%")
+parser.add_argument("--seeds", type=int, default=5, help="of the race to 80%%")
+parser.add_argument("--quick", action="store_true", help="a tenth of the images, and no race to 80%%")
 arguments = parser.parse_args()
+
+
+class Stack(NamedTuple):
+    """Blocks of convolution, ReLU, max pooling and perhaps batch norm; then flatten and dense 128."""
+
+    size: int = 64
+    filters: tuple[int, ...] = (32, 64, 128)
+    kernel: int = 3
+    padding: str = "valid"
+    pool: int = 2
+    has_norm: bool = False
+
+    def settings(self) -> list[str]:
+        convs = [{"conv": {"filters": n, "kernel": self.kernel, "padding": self.padding}} for n in self.filters]
+        after = [{"pool": {"size": self.pool}}, *["batchnorm"] * self.has_norm]
+        model = [*(layer for conv in convs for layer in (conv, *after)), "flatten", {"dense": 128}]
+        return [f"data.size={self.size}", f"model={json.dumps(model)}"]
+
+
+EPOCHS = 4  # the first is a warm-up
+OTHER_STACKS = {
+    "32 px, padded": Stack(32, padding="same"),
+    "96 px, 16 and 32 filters of 5×5, pooling by 3": Stack(96, (16, 32), 5, pool=3),
+    "48 px, 24, 48 and 96 filters, batch norm": Stack(48, (24, 48, 96), padding="same", has_norm=True),
+}
 
 
 def row(work: str, peer: str, theirs: float, ours: float, their_score: str = "", our_score: str = "") -> None:
@@ -35,42 +62,50 @@ def on_test(run) -> str:
     return f", {run.json['test'].get('including_seen', run.json['test'])['accuracy']:.1%}"
 
 
-def keras(data: Path, *options: object):
-    return timed(arguments.keras, HERE / "keras_train.py", data / "training_set", data / "test_set", *options)
+def keras(data: Path, stack: Stack, *options: object):
+    folders = data / "training_set", data / "test_set"
+    return timed(arguments.keras, HERE / "keras_train.py", *folders, json.dumps(stack), *options)
+
+
+def our_epochs(data: Path, stack: Stack, *settings: str) -> list[float]:
+    """8,000 images trained on and 2,000 scored in each."""
+    places = f"data.path={data / 'training_set'}", f"data.val={data / 'test_set'}"
+    _, lines = ours(CONFIGS / "cats_dogs.yaml", *places, *stack.settings(), f"train.epochs={EPOCHS}", *settings)
+    return [line["seconds"] for line in lines][1:]
+
+
+def spread_row(work: str, peer: str, theirs: list[float], own: list[float]) -> None:
+    cells = (f"{median(times):.1f} s ({min(times):.1f} to {max(times):.1f})" for times in (theirs, own))
+    show(work, peer, *cells, f"{median(theirs) / median(own):.1f}×")
 
 
 def steady_epoch(data: Path) -> None:
-    """8,000 images trained on and 2,000 scored. The first epoch is the warm-up."""
-    folders = data / "training_set", data / "test_set"
-    rounds = []
-    for _ in range(1 if arguments.quick else arguments.rounds):
-        runs = {"plain PyTorch": timed(sys.executable, HERE / "plain_train.py", *folders, 2)}
-        runs |= {f"Keras, {policy}": keras(data, 2, policy) for policy in policies}
-        _, lines = ours(
-            CONFIGS / "cats_dogs.yaml", f"data.path={folders[0]}", f"data.val={folders[1]}", "train.epochs=2"
-        )
-        rounds.append({peer: run.json["seconds"][-1] for peer, run in runs.items()} | {"cnn": lines[-1]["seconds"]})
-    medians = {name: median(times[name] for times in rounds) for name in rounds[0]}
-    for peer in runs:
-        row("Classic net, steady epoch", peer, medians[peer], medians["cnn"])
+    in_fp32 = our_epochs(data, Stack(), "train.precision=fp32")
+    for policy in policies:
+        theirs = keras(data, Stack(), EPOCHS, policy).json["seconds"][1:]
+        own = in_fp32 if policy == "float32" else our_epochs(data, Stack())
+        spread_row(f"Classic net's epoch, {policy}", "Keras", theirs, own)
+    plain = timed(sys.executable, HERE / "plain_train.py", data / "training_set", data / "test_set", EPOCHS)
+    spread_row("Classic net's epoch, float32", "plain PyTorch", plain.json["seconds"][1:], in_fp32)
+
+
+def other_stacks(data: Path) -> None:
+    for name, stack in OTHER_STACKS.items():
+        theirs = keras(data, stack, EPOCHS, policies[-1]).json["seconds"][1:]
+        spread_row(f"{name}, {policies[-1]}", "Keras", theirs, our_epochs(data, stack))
 
 
 def from_scratch(data: Path) -> None:
     """Keras stops at its first epoch with 80% on the test photos. For cnn they choose nothing."""
-    policy, peer = min(
-        ((policy, keras(data, 30, policy, 0.8)) for policy in policies), key=lambda pair: pair[1].seconds
-    )
-    score = f", {peer.json['accuracies'][-1]:.1%}"
-    for name, settings in (("2 epochs", ["train.epochs=2"]), ("as shipped", [])):
-        run, _ = ours(CONFIGS / "cats_dogs_fast.yaml", f"data.path={data}", *settings)
-        row(
-            f"From scratch, `cats_dogs_fast.yaml`, {name}",
-            f"Keras, {policy}",
-            peer.seconds,
-            run.seconds,
-            score,
-            on_test(run),
-        )
+    theirs, own = [], {1: [], 2: []}
+    for seed in range(arguments.seeds):
+        theirs.append(keras(data, Stack(), 30, policies[-1], 0.8, seed).seconds)
+        for count, runs in own.items():
+            settings = f"data.path={data}", f"train.epochs={count}", f"train.seed={seed}"
+            runs.append(ours(CONFIGS / "cats_dogs_fast.yaml", *settings)[0])
+    for count, runs in own.items():
+        work = f"`cats_dogs_fast.yaml`, epochs: {count}{''.join(map(on_test, runs))}"
+        spread_row(work, f"Keras to 80%, {policies[-1]}", theirs, [run.seconds for run in runs])
 
 
 def transfer(data: Path) -> None:
@@ -105,6 +140,7 @@ def tenth_of(data: Path, copy: Path) -> Path:
 
 parts = {
     "epoch": (steady_epoch, arguments.cats_dogs),
+    "stacks": (other_stacks, arguments.keras and arguments.cats_dogs),
     "scratch": (from_scratch, arguments.keras and not arguments.quick and arguments.cats_dogs),
     "transfer": (transfer, arguments.timm and arguments.flowers),
 }

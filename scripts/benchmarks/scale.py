@@ -1,4 +1,4 @@
-"""Time and memory as the data grows, on generated images: training, a cache beyond memory, and predicting."""
+"""Time and memory as the images and the classes grow, and with a cache beyond memory, on generated images."""
 
 import argparse
 import os
@@ -68,6 +68,20 @@ def flat(work: Path) -> None:
         show(f"Epochs {first} and {first + 1}: {megabytes([m for m in run.memory if start <= m[0] <= stop])}")
 
 
+def many_classes(work: Path) -> None:
+    """The same 30,000 images in ever more classes."""
+    (config := work / "stack.yaml").write_text(STACK % 16)
+    files = sorted(generate(work / "data", 30_000, 16).rglob("*.bmp"))
+    for count in (1000, 3000, 10_000):
+        rows = (f"{file.relative_to(work)},c{number % count}\n" for number, file in enumerate(files))
+        (table := work / f"{count}.csv").write_text("file,label\n" + "".join(rows))
+        settings = f"data.path={table}", "data.val=0.34", "data.related=false"
+        run = train(config, out := work / f"run{count}", *settings, watch_memory=True)
+        job, size = timed(*CNN, "evaluate", "--model", out, watch_memory=True), (out / "result.json").stat().st_size
+        figures = (f"{part.seconds:.0f} s, {megabytes(part.memory)}" for part in (run, job))
+        show(f"{count:,} classes", *figures, f"result.json: {size / 1e6:.1f} MB")
+
+
 def beyond_memory(work: Path, group: Path) -> None:
     """The cache is 4 GB. The control group, which the caller has limited to 1 GB, also counts cached file pages."""
     config = work / "stack.yaml"
@@ -87,7 +101,7 @@ def beyond_memory(work: Path, group: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["growth", "flat", "beyond-memory"])
+    parser.add_argument("part", choices=["growth", "flat", "classes", "beyond-memory"])
     parser.add_argument("--cgroup", type=Path, help="for beyond-memory, on Linux: a control group limited to 1 GB")
     parser.add_argument("--keep", type=Path, help="for growth: a folder that keeps the generated images for next time")
     arguments = parser.parse_args()
@@ -98,4 +112,4 @@ if __name__ == "__main__":
         elif arguments.part == "growth":
             growth(folder, arguments.keep or folder)
         else:
-            flat(folder)
+            (flat if arguments.part == "flat" else many_classes)(folder)
