@@ -29,6 +29,7 @@ from cnncli.runtime.pixels import Preprocessing, Source, each_image, load
 from cnncli.runtime.prediction import Prediction
 
 _SHOWN_SIDE, _SHOWN_MAPS, _SHOWN_STAGES = 500, 14, 7
+_CLEAR_FALL = 0.9  # a probability must fall below this share of its value to count as lowered
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ def _heat_strip(original: np.ndarray, heat: np.ndarray, label: str, probability:
     opacity = (0.15 + 0.45 * heat)[..., None]
     overlay = (original * (1 - opacity) + coloured(heat, "turbo") * opacity).astype(np.uint8)
     title = f"Where the evidence for '{label}' lies"
-    if not covering.marked < min(probability, covering.random):
-        title = f"No one region decides '{label}': the marked one matters no more than others"
+    if not covering.marked < _CLEAR_FALL * min(probability, covering.random):
+        title = f"No one region decides '{label}': covering the hottest changes little more than covering another"
     test = f"With the hottest {COVERED_SHARE:.0%} covered: {covering.marked:.1%}. Elsewhere: {covering.random:.1%}"
     return Strip(title, [original, overlay], [f"{label}: {probability:.1%}", test], side=_SHOWN_SIDE)
 
