@@ -70,7 +70,7 @@ def preview(source: ConfigSource, count: int = 32, *, overrides: Overrides = ())
     is_data = not loading.is_config(source) and not _is_run(source)
     given = data_only(source, changes) if is_data else None
     if given and not given.manifest.labelled:
-        return _heap(given, count)
+        return _unlabelled_sheet(given, count)
     setup = chosen_for(given, changes, "auto")[0] if given else resolve(source, changes)
     config, manifest = setup.config, setup.manifest
     from cnncli.data.dataset import prepare
@@ -82,7 +82,7 @@ def preview(source: ConfigSource, count: int = 32, *, overrides: Overrides = ())
     return augmented_sheet(dataset, config, count)
 
 
-def _heap(given: Setup[Settings], count: int) -> "Image":
+def _unlabelled_sheet(given: Setup[Settings], count: int) -> "Image":
     """Images without labels have no model yet, so they are shown as they are read."""
     from cnncli.data.fitting import glance
     from cnncli.reports.contact_sheets import Strip, contact_sheet

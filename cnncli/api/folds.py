@@ -78,7 +78,7 @@ def cross_validate(
         folder = None if out is None else Path(out)
         changes = loading.parse_overrides(overrides)
         if resume and folder and Run(folder).parts_file.exists() and not loading.is_config(source):
-            source, changes = folder, {"data.path": source, **changes}  # as it was chosen then
+            source, changes = folder, {"data.path": source, **changes}  # the stored config, not a new automatic choice
         setup = resolve(source, changes, device)
         if setup.config.train.start_from:
             raise UserError("An earlier run has trained on the folds' test images. Remove train.start_from.")
@@ -106,6 +106,7 @@ def _fold(setup: Setup[Config], parent: Run, number: int, folds: int, device: st
 
 
 def _pooled(runs: list[Run], device: str) -> Evaluation:
+    """All the folds' test images and answers, as one evaluation."""
     card, lines, parts = Model.of_run(runs[0]).card, [], []
     for run in runs:
         lines += [line for line in read_split(run) if line.split == "test"]

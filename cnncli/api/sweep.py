@@ -73,7 +73,7 @@ def sweep(
         budget, base = setup.config.sweep or Sweep(), setup.config.model_copy(update={"sweep": None})
         search = budget.search or _default_search(base)
         with setup.locating():
-            _check(base, search)
+            _check_search(base, search)
         if storage and "://" not in storage:
             raise UserError(f"--storage takes a database URL, such as sqlite:///{storage}.")
         _ = setup.manifest  # scanned once, for all trials
@@ -81,15 +81,17 @@ def sweep(
         folder = open_parts(searched, f"{setup.name}-sweep", None if out is None else Path(out), may_exist=True)
         with discarded_if_refused(folder):
             study = _open_study(folder, storage)
-        most = budget.trials or (None if budget.time else _DEFAULT_TRIALS)
+        most_trials = budget.trials or (None if budget.time else _DEFAULT_TRIALS)
         try:
-            while most is None or len(_ended(study)) < most:
-                if budget.time and _ended(study) and time.monotonic() - started > budget.time:
+            while most_trials is None or len(_ended_trials(study)) < most_trials:
+                if budget.time and _ended_trials(study) and time.monotonic() - started > budget.time:
                     break
                 _run_trial(study, folder, setup.with_config(base), search, device)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"Stopped. To go on, repeat the command with {command('--out', folder)}") from None
-    trials = sorted(_ended(study), key=lambda trial: (trial.state != "complete", -(trial.score or 0), trial.number))
+    trials = sorted(
+        _ended_trials(study), key=lambda trial: (trial.state != "complete", -(trial.score or 0), trial.number)
+    )
     if trials[0].state != "complete":
         raise UserError(f"No trial finished. The first failed with: {trials[0].error}")
     best = SweepResult(folder.path, trials, folder.path / "best.yaml")
@@ -114,7 +116,7 @@ def _default_search(base: Config) -> Search:
     return search
 
 
-def _check(base: Config, search: Search) -> None:
+def _check_search(base: Config, search: Search) -> None:
     if base.data.val == 0:
         raise ConfigError("a sweep needs validation images to judge its trials by.", "data", "val")
     for key, values in search.items():
@@ -158,7 +160,7 @@ def _open_study(folder: Run, url: str | None) -> "optuna.Study":
         )
 
 
-def _ended(study: "optuna.Study") -> list[Trial]:
+def _ended_trials(study: "optuna.Study") -> list[Trial]:
     return [
         Trial(
             t.number,
@@ -182,7 +184,7 @@ def _run_trial(study: "optuna.Study", folder: Run, setup: Setup[Config], search:
     # Seeded for each trial, so that workers and restarts do not repeat each other's draws.
     study.sampler = optuna.samplers.TPESampler(seed=(base.train.seed + trial.number) % 2**32, n_startup_trials=6)
     # The config as given comes first. If that trial was cut off, it comes again once a few others have ended.
-    ended = _ended(study)
+    ended = _ended_trials(study)
     is_baseline = not trial.number or (len(ended) > 2 and all(other.settings for other in ended))
     values = {} if is_baseline else {key: _suggest(trial, key, space) for key, space in search.items()}
     trial.set_user_attr("settings", values)

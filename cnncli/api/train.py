@@ -59,6 +59,7 @@ def train(
         raise UserError("--resume goes on in the run's own folder, so it takes no other --out.")
 
     def setup(existing: Run | None) -> Setup[Config]:
+        """Called by `launch`, which alone knows whether a run exists: torchrun may have restarted this command."""
         if existing:
             origin = {"train.start_from": os.fspath(start_from)} if start_from else {}
             return resumed(existing, source, origin | changes)
@@ -68,10 +69,10 @@ def train(
             raise UserError(
                 f"There is no run in {resume}." if resume else "Name a config, or a folder or table of images."
             )
-        found = resolve(source, changes, device)
-        if found.config.sweep:
+        resolved = resolve(source, changes, device)
+        if resolved.config.sweep:
             log.info("The `sweep` section is for `cnn sweep`. This trains the config as it stands.")
-        return found.with_config(found.config.model_copy(update={"sweep": None}))
+        return resolved.with_config(resolved.config.model_copy(update={"sweep": None}))
 
     with reporting(logging.WARNING if quiet else logging.INFO):
         return launch(Job(setup, out, resume, device, processes))

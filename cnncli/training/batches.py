@@ -57,12 +57,14 @@ class BatchLoader:
         return max(1, min(ceil(images / self.plan.batch_size), images // least))
 
     def epoch(self, number: int) -> list[np.ndarray]:
+        """The dataset's rows for each batch of this epoch."""
         rows, rng = self.dataset.rows["train"], np.random.default_rng([self.plan.config.train.seed, _ORDER, number])
         if self.plan.config.train.balance != "sample":
             return np.array_split(rng.permutation(rows), self.steps_per_epoch)
         strata = self.dataset.task.strata(self.dataset.targets[rows])
-        present = np.append(self.dataset.counts("train"), np.sum(strata == len(self.dataset.classes)))
-        chance = 1 / present[strata]
+        # The last stratum is that of multi-label images with no label.
+        stratum_sizes = np.append(self.dataset.counts("train"), np.sum(strata == len(self.dataset.classes)))
+        chance = 1 / stratum_sizes[strata]
         return np.array_split(rng.choice(rows, len(rows), p=chance / chance.sum()), self.steps_per_epoch)
 
     def training(self, batches: Sequence[np.ndarray], epoch: int, first_step: int) -> Iterator[Batch]:
@@ -93,10 +95,8 @@ class BatchLoader:
         """
         if self.plan.config.train.balance == "sample":
             return None
-        return (
-            np.random.default_rng([self.plan.config.train.seed, _FLIPS]).integers(4, size=len(self.dataset.targets))
-            + epoch
-        )
+        rng = np.random.default_rng([self.plan.config.train.seed, _FLIPS])
+        return rng.integers(4, size=len(self.dataset.targets)) + epoch
 
     @cached_property
     def _resident(self) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -39,19 +40,25 @@ class Trained:
     device: str
     val_probabilities: np.ndarray | None  # the saved model's, if training has them in full precision
     parent: Model | None  # the model that it started from
-    val_unfamiliar: np.ndarray | None = None  # goes with `val_probabilities`, and with the head's held-out answers
+    val_unfamiliar: np.ndarray | None = None  # a mask of the validation images, if the familiarity saw them all
+
+    @property
+    def best_epoch(self) -> int:
+        """The epoch whose weights are saved. 0 is the head that was fitted on the frozen backbone."""
+        return self.state.best.epoch if self.state.best else 0
 
 
 def finish_run(trained: Trained, model: Model) -> None:
+    """Export the best `model`, score it, and write the report and the result."""
     from cnncli.reports import charts
     from cnncli.runs.board import Board
 
     run, dataset = trained.run, trained.dataset
     rows = dataset.rows["val"] if len(dataset.rows["val"]) else dataset.rows["train"]
+    checked_rows = rows[:: ceil(len(rows) / _EXPORT_CHECK_IMAGES)]
     try:
-        onnx_output(run.onnx_file, force=True).write(
-            model.to_onnx(dataset.images.take(rows[:: -(-len(rows) // _EXPORT_CHECK_IMAGES)]))[0]
-        )
+        content, _ = model.to_onnx(dataset.images.take(checked_rows))
+        onnx_output(run.onnx_file, force=True).write(content)
     except ExportFailed as error:
         log.warning(f"{error}\nPredicting will go through torch, which starts more slowly.")
     outcome = _outcome(model, trained, ("val", "test"))
@@ -75,8 +82,8 @@ def finish_part(trained: Trained, model: Model, splits: Sequence[str] = ("val", 
 
 def _outcome(model: Model, trained: Trained, splits: Sequence[str]) -> Outcome:
     dataset, state, answers = trained.dataset, trained.state, read_answers(trained.run)
-    best_epoch = state.best.epoch if state.best else 0
-    head = None if best_epoch else answers  # they say nothing of a model that training has changed since
+    # The head's out-of-fold answers say nothing of a model that later epochs have changed.
+    head = None if trained.best_epoch else answers
     evaluations = {s: _evaluate(model, trained, s, head) for s in splits if len(dataset.rows[s])}
     on_half = None
     if head:
@@ -85,7 +92,7 @@ def _outcome(model: Model, trained: Trained, splits: Sequence[str]) -> Outcome:
     return conclude(
         evaluations,
         [record.to_json() for record in state.history],
-        best_epoch,
+        trained.best_epoch,
         has_backbone="pretrained" in model.card.layers[0],
         is_val_given=any(dataset.samples[row].split == "val" for row in dataset.rows["val"]),
         on_half=on_half,
@@ -93,6 +100,7 @@ def _outcome(model: Model, trained: Trained, splits: Sequence[str]) -> Outcome:
 
 
 def _evaluate(model: Model, trained: Trained, split: str, head: Answers | None) -> Evaluation:
+    """Score a split, from the answers that training left where it can. `head` holds the out-of-fold ones."""
     dataset, rows, learnt = trained.dataset, trained.dataset.rows[split], learnt_splits(trained.run)
     notes = model_label_notes(dataset.samples)
     if split == "val" and head and head.includes_val:
@@ -123,15 +131,15 @@ def _evaluation(name: str, dataset: Dataset, rows: np.ndarray, outputs: Outputs,
     return Evaluation(name, dataset.task, samples, outputs, groups.take(rows), may_score=is_fair)
 
 
-def _write_result(trained: Trained, outcome: Outcome, beside: SideBySide | None = None) -> None:
-    state, best_epoch = trained.state, trained.state.best.epoch if trained.state.best else 0
-    result: dict[str, Any] = {"best_epoch": best_epoch, "epochs": state.epoch, "device": trained.device}
+def _write_result(trained: Trained, outcome: Outcome, distillation: SideBySide | None = None) -> None:
+    state = trained.state
+    result: dict[str, Any] = {"best_epoch": trained.best_epoch, "epochs": state.epoch, "device": trained.device}
     result |= outcome.to_json()
     if table := trained.dataset.table:
         result["table"] = asdict(table)
-    if beside:
-        result["distillation"] = beside.to_json()
-        result["summary"] += beside.lines()
+    if distillation:
+        result["distillation"] = distillation.to_json()
+        result["summary"] += distillation.lines()
     if trained.parent:
         result["comparison"] = _compare(trained.parent, outcome)
         result["summary"].append(result["comparison"]["summary"])
@@ -153,7 +161,7 @@ def _compare(parent: Model, outcome: Outcome) -> dict[str, Any]:
     outputs = parent.outputs_of_all(images.batches(np.arange(len(new.paths)), parent.engine.batch_size))
     old = replace(new, outputs=in_terms_of(new.task, outputs[PROBABILITIES], parent.classes))
 
-    def pair(rows: np.ndarray) -> dict[str, Any]:
+    def compared(rows: np.ndarray) -> dict[str, Any]:
         both = paired(("the earlier model", "the new model"), old.take(rows), new.take(rows))
         was, now = both.a.scores.main, both.b.scores.main
         words = (
@@ -161,11 +169,11 @@ def _compare(parent: Model, outcome: Outcome) -> dict[str, Any]:
         )
         return {"images": len(rows), "old": was, "new": now, "interval": both.difference.interval, "summary": words}
 
-    found = pair(np.arange(len(new.paths)))
+    found = compared(np.arange(len(new.paths)))
     found["summary"] = f"Beside {earlier.path.name}, on images that neither trained on; {found['summary']}."
     is_new_class = np.array([name not in parent.classes for name in new.classes])
     shared = ~(new.task.multi_hot(new.labels) & is_new_class).any(axis=1)
     if shared.any() and not shared.all():
-        found["shared_classes"] = pair(np.flatnonzero(shared))
+        found["shared_classes"] = compared(np.flatnonzero(shared))
         found["summary"] += f" On the classes that both know, {found['shared_classes']['summary']}."
     return found

@@ -35,11 +35,13 @@ class Interrupted(KeyboardInterrupt):
 
 
 class DiskFull(CnnError):
-    pass
+    """It ends a sweep, where other failures end only their trial."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """What to train, in which folder, and on what."""
+
     setup: Callable[[Run | None], Setup[Config]]  # given the run that is resumed, if there is one
     out: Path | None = None  # a new run's folder; by default one under runs/
     resume: Path | None = None  # a run's folder, in which it starts if it does not exist
@@ -50,25 +52,30 @@ class Job:
 def launch(
     job: Job, finish: Callable[["Trained", Model], None] | None = None, on_epoch: "OnEpoch | None" = None
 ) -> Run:
-    """Train the job's run, unless it is complete. The main process then does `finish`, by default `finish_run`."""
+    """Train the job's run, unless it is complete. The main process then does `finish`, by default `finish_run`.
+
+    Every process runs this. `group.from_main(f)` calls `f` in the main one and gives its result to all; in a single
+    process it is just `f()`.
+    """
     started = time.monotonic()
-    with ExitStack() as held:
-        held.enter_context(interrupts.terminating_as_interrupt())
-        held.enter_context(reporting(logging.ERROR if machine.rank() else logging.INFO))
-        # A process that is alone finds every mistake that it can before it spends seconds on importing torch.
-        early = _checked(job.setup(_existing(job.resume))) if machine.rank() is None else None
+    with ExitStack() as resources:
+        resources.enter_context(interrupts.terminating_as_interrupt())
+        resources.enter_context(reporting(logging.ERROR if machine.rank() else logging.INFO))
+        # Without a launcher such as torchrun, find mistakes now, before seconds go to importing torch.
+        early = _check_against_data(job.setup(_existing(job.resume))) if machine.rank() is None else None
         if early and job.processes > 1 and any(m.from_python for m in stack.user_modules(early.config.model)):
             raise UserError("Several processes need a module by its import path, as `module: file:Class`.")
         from cnncli.training.processes import job_name, join
         from cnncli.training.session import train_run
 
-        group = held.enter_context(join(job.device, job.processes))
-        resume = group.from_main(lambda: job.resume or _left_by(job_name(), job.out))
+        group = resources.enter_context(join(job.device, job.processes))
+        resume = group.from_main(lambda: job.resume or _restarted_run(job_name(), job.out))
         shared = group.from_main(lambda: early or job.setup(_existing(resume)))
-        setup = early or _checked(shared)
-        run = group.from_main(lambda: _open(job.out, resume, setup, job_name(), held))
+        setup = early or _check_against_data(shared)  # each launched process scans the data for itself
+        run = group.from_main(lambda: _open_folder(job.out, resume, setup, job_name(), resources))
         if group.from_main(lambda: _is_complete(run, setup)):
             return run
+        # An extension writes into a staging folder, so that the finished run stays whole meanwhile.
         target = group.from_main(lambda: run.staged() if run.is_finished else run)
         with _explaining_failures(run), setup.locating():
             if trained := train_run(target, setup.config, setup.manifest, group, started, on_epoch):
@@ -79,10 +86,12 @@ def launch(
 
 
 def _conclude(trained: "Trained", config: Config, finish: Callable[["Trained", Model], None] | None) -> None:
+    """Open the best model, add its measure of familiarity, and `finish` the run."""
     from cnncli.training.familiarity import add_familiarity
     from cnncli.training.finish import finish_run
 
-    # The run's config has the backbone's blocks as they were chosen, but only the caller's may name a module.
+    # The saved config has the backbone's chosen blocks. The other layers come from the caller's config, since a
+    # user's module is never imported from a saved one.
     settled = loading.load_config(trained.run.config_file)
     layers = [settled.backbone, *config.model[1:]] if settled.backbone else config.model
     model = Model.of_run(trained.run, trained.device, layers)
@@ -94,7 +103,7 @@ def _existing(folder: Path | None) -> Run | None:
     return Run(folder) if folder and Run(folder).exists else None
 
 
-def _checked(setup: Setup[Config]) -> Setup[Config]:
+def _check_against_data(setup: Setup[Config]) -> Setup[Config]:
     """Scan the data, and see that the layers suit it."""
     from cnncli.data.dataset import training_task
 
@@ -103,26 +112,30 @@ def _checked(setup: Setup[Config]) -> Setup[Config]:
     return setup
 
 
-def _left_by(job: str | None, out: Path | None) -> Path | None:
+def _restarted_run(torchrun_job: str | None, out: Path | None) -> Path | None:
     """The unfinished run of this very job, when torchrun has restarted it."""
-    runs = ([Run(out)] if out else find_runs()) if job else []
+    runs = ([Run(out)] if out else find_runs()) if torchrun_job else []
     markers = (run.path / ".job" for run in runs if not run.is_finished)
-    return next((marker.parent for marker in markers if marker.exists() and marker.read_bytes().decode() == job), None)
+    return next(
+        (marker.parent for marker in markers if marker.exists() and marker.read_bytes().decode() == torchrun_job), None
+    )
 
 
-def _open(out: Path | None, resume: Path | None, setup: Setup[Config], job: str | None, held: ExitStack) -> Run:
+def _open_folder(
+    out: Path | None, resume: Path | None, setup: Setup[Config], torchrun_job: str | None, resources: ExitStack
+) -> Run:
     """The run's folder, locked, and with a config in it: from here on it can be resumed."""
     run = (
         Run(resume)
         if resume and resume.is_dir() and (Run(resume).is_vacant or Run(resume).exists)
         else claim(setup.name, resume or out)
     )
-    on_exit = held.enter_context(ExitStack())  # unwinds after the lock is released
-    held.enter_context(run.locked())
+    on_exit = resources.enter_context(ExitStack())  # unwinds after the lock is released
+    resources.enter_context(run.locked())
     if not run.config_file.exists():
         run.starting_file.touch()
-        if job:
-            files.write(run.path / ".job", job)
+        if torchrun_job:
+            files.write(run.path / ".job", torchrun_job)
         files.write(run.config_file, loading.to_yaml(setup.config))
         on_exit.enter_context(discarded_if_refused(run))
     elif not resume:
@@ -136,9 +149,9 @@ def discarded_if_refused(run: Run) -> Iterator[None]:
     try:
         yield
     except UserError:
-        begun = {run.config_file, run.parts_file, run.starting_file, *(run.path / name for name in (".lock", ".job"))}
-        begun |= {run.split_file, run.path / "unreadable.csv"} if run.parts_file.exists() else set()
-        if set(run.path.iterdir()) <= begun:
+        setup_files = {run.config_file, run.parts_file, run.starting_file, run.path / ".lock", run.path / ".job"}
+        setup_files |= {run.split_file, run.path / "unreadable.csv"} if run.parts_file.exists() else set()
+        if set(run.path.iterdir()) <= setup_files:
             shutil.rmtree(run.path, ignore_errors=True)
         raise
 

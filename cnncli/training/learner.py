@@ -30,6 +30,8 @@ _BUDGET_TO_REPAY_NUMBA = 60  # seconds
 
 
 class Learner:
+    """Takes the gradient steps. The `Trainer` decides when, and at what learning rate."""
+
     def __init__(self, plan: RunPlan, network: Network, loader: BatchLoader) -> None:
         self.plan, self.settings, self.network, self.group = plan, plan.config.train, network, loader.group
         device, self.cut = self.group.device, loader.features.cut if loader.features else None
@@ -48,13 +50,15 @@ class Learner:
             image = as_images(loader.dataset.images.take(loader.dataset.rows["train"][:1]))
             self.fused_norms = FusedBatchNorms(network.backbone, network.normalize(image))
         self.scaler = torch.amp.GradScaler(device.type, enabled=plan.precision == "fp16")
-        self.sums = torch.zeros(2, device=device)  # loss and hits; reading them makes the host wait for the device
+        self.sums = torch.zeros(
+            2, device=device
+        )  # loss and right answers; reading them makes the host wait for the device
         own_layers = (layer for layer in network.children() if not isinstance(layer, Backbone))
         self.batchnorms = [m for layer in own_layers for m in layer.modules() if isinstance(m, _BatchNorm)]
 
     @property
     def kept(self) -> Network:
-        """The weights that are scored and saved."""
+        """The network that is scored and saved: the moving average under `train.ema`, else the trained one."""
         return self.network if self.average is None else self.average
 
     def compile_if_worthwhile(self, step: int, seconds_left: float) -> None:
@@ -118,7 +122,7 @@ class Learner:
             self.scaler.load_state_dict({key: value.item() for key, value in tensors["scaler"].items()})
 
     def _entry(self, network: Network) -> nn.Module:
-        """The part of the network that batches enter."""
+        """The module to call on a batch: the network, its sparse stand-in, or the part after the cached features."""
         if self.is_sparse:
             with suppress(ImportError):  # Numba has no build for some systems
                 from cnncli.nn.sparse import accelerated
@@ -145,6 +149,7 @@ class Learner:
                 with nullcontext() if number == count else self.group.without_sync(self.forward):
                     with autocast(self.group.device, self.plan.precision), self.fused_norms:
                         logits = (self.compiled or self.forward)(inputs)
+                    # When distilling, the teacher's answers follow the labels as further columns.
                     labels, softened = targets.tensor_split([len(self.loss.task.classes)], dim=1)
                     loss = self.loss(logits, labels)  # what is reported, so that it compares with the validation loss
                     objective = self.loss.distilled(loss, logits, softened) if softened.numel() else loss

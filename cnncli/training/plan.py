@@ -28,6 +28,8 @@ class Inputs(Enum):
 
 @dataclass(frozen=True)
 class RunPlan:
+    """A run's settings, with every default and `auto` settled."""
+
     config: Config  # as the run saves it; of its `train` section, read only what has no field here
     card: Card
     loss: Loss
@@ -42,6 +44,7 @@ class RunPlan:
 
 
 def with_size(config: Config) -> Config:
+    """The config with `data.size` set: by default to the backbone's own."""
     default = backbones.own_size(config.backbone) if config.backbone else DEFAULT_SIZE
     return config.changed(data={"size": config.data.size or default})
 
@@ -55,14 +58,15 @@ def preprocessing_for(config: Config, earlier: Preprocessing | None = None) -> P
 def plan_run(config: Config, network: Network, dataset: Dataset, group: ProcessGroup) -> RunPlan:
     train, rows = config.train, dataset.rows["train"]
     finetune, epochs = defaults.finetune(config), defaults.epochs(config, len(rows))
-    for_steps = {
+    step_settings = {
         "batch_size": defaults.batch_size(config),
         "lr": train.lr or _learning_rate(network, train.optimizer, finetune),
         "momentum": defaults.MOMENTUM if train.momentum is None else train.momentum,
         "weight_decay": defaults.WEIGHT_DECAYS[train.optimizer] if train.weight_decay is None else train.weight_decay,
         "precision": choose_precision(train.precision, group.device) if epochs else "fp32",
     }
-    saved = {"finetune": finetune if config.backbone else None, "epochs": epochs, **(for_steps if epochs else {})}
+    # A run without gradient steps leaves their settings open, for an extension to choose.
+    saved = {"finetune": finetune if config.backbone else None, "epochs": epochs, **(step_settings if epochs else {})}
     loss = loss_for(dataset.task, train.label_smoothing, focal=train.loss == "focal")
     return RunPlan(
         config=config.changed(train=saved),
@@ -71,7 +75,7 @@ def plan_run(config: Config, network: Network, dataset: Dataset, group: ProcessG
         inputs=_inputs(config, finetune, group),
         finetune=finetune,
         epochs=epochs,
-        **for_steps,  # type: ignore[arg-type]
+        **step_settings,  # type: ignore[arg-type]
     )
 
 

@@ -25,6 +25,7 @@ from cnncli.support.text import command
 if TYPE_CHECKING:
     from cnncli.data.manifest import Manifest
 
+# `train` keys that a config may leave open. A resumed run keeps the values that it chose at its start.
 _SETTLED_AT_START = (
     "epochs",
     "batch_size",
@@ -43,11 +44,11 @@ _MAY_CHANGE = (
     *(f"train.{key}" for key in ("clip", "schedule", "warmup", "label_smoothing", "compile")),
 )
 # Data may move, or need another key to be read as before. It is compared by its content, with the run's split.csv.
-_PLACES = (
+_DATA_LOCATION_KEYS = (
     *(f"data.{key}" for key in ("path", "val", "test", "images", "exclude", "unlabelled")),
     *(f"data.{key}" for key in ("labels", "tables", "subset", "split_column", "split_values")),
 )
-_OF_THE_NETWORK = ("size", "color", "resize")  # the `data` keys that a config does not take over from a teacher
+_NETWORK_INPUT_KEYS = ("size", "color", "resize")  # the `data` keys that a config does not take over from a teacher
 
 Changes = Mapping[str, Any]  # parsed overrides
 Kind = TypeVar("Kind", bound=Settings, covariant=True)
@@ -91,36 +92,39 @@ class Setup(Generic[Kind]):
 
 
 def resolve(source: ConfigSource | None, changes: Changes, device: str = "auto") -> Setup[Config]:
-    """A config's settings, a run's, or those chosen for images: these, or with no `source` a teacher's."""
+    """The settings of a config or of a run; for data, the automatic choice. No `source` means the teacher's data."""
     if source is not None and loading.is_config(source):
-        return _checked(_following_teacher(loading.read(source, changes)))
+        return _validated(_with_teachers_data(loading.read(source, changes)))
     if isinstance(source, str | os.PathLike) and (run := Run(Path(source))).exists:
-        return _of_run(run, _following_teacher(loading.read(run.config_file, changes)))
+        return _validated_from_run(run, _with_teachers_data(loading.read(run.config_file, changes)))
     return chosen_for(data_only(source, changes), changes, device)[0]
 
 
 def data_only(data: DataSource | None, changes: Changes) -> Setup[Settings]:
     """The settings for some data, with no model, and so without the `changes` to one."""
     document = loading.override(
-        Document("", {"data": {"path": data}}), {k: v for k, v in changes.items() if not _is_of_model(k)}
+        Document("", {"data": {"path": data}}), {k: v for k, v in changes.items() if not _is_model_key(k)}
     )
-    document = _following_teacher(document, own_keys=("size",))
+    document = _with_teachers_data(document, own_keys=("size",))
     return Setup(document, loading.validate_as(Settings, document))
 
 
 def chosen_for(
     given: Setup[Settings], changes: Changes, device: str, scratch: bool = False
 ) -> tuple[Setup[Config], str]:
-    """The automatic choice for `given` data, in which each of the `changes` replaces one value; and that in words."""
+    """The automatic choice for the `given` data, and the plan in words. Each of the `changes` replaces one value.
+
+    With `scratch` the choice is a stack of layers, and never a backbone.
+    """
     from cnncli.data.unlabelled import unlabelled_samples
     from cnncli.training.auto import choose, survey
     from cnncli.training.student import choose_student
 
-    of_model = {key: value for key, value in changes.items() if _is_of_model(key)}
-    if isinstance(of_model.get("model.0.pretrained"), str):  # a bare name leaves the layer's other options alone
-        of_model = {"model.0.pretrained.name": of_model.pop("model.0.pretrained"), **of_model}
-    backbone = loading.backbone_named(of_model)
-    scratch = scratch or ("model" in of_model and not backbone)
+    model_changes = {key: value for key, value in changes.items() if _is_model_key(key)}
+    if isinstance(model_changes.get("model.0.pretrained"), str):  # a bare name leaves the layer's other options alone
+        model_changes = {"model.0.pretrained.name": model_changes.pop("model.0.pretrained"), **model_changes}
+    backbone = loading.backbone_named(model_changes)
+    scratch = scratch or ("model" in model_changes and not backbone)
     with given.locating():
         found = survey(given.manifest, given.config.data)
         if given.config.train.teacher and not scratch:
@@ -130,7 +134,7 @@ def chosen_for(
         else:
             choice = choose(found, given.config, device, scratch, backbone)
     log.info(choice.plan)
-    document = loading.override(loading.with_defaults(given.document, choice.values), of_model)
+    document = loading.override(loading.with_defaults(given.document, choice.values), model_changes)
     return Setup(document, loading.validate(document), given.manifest), choice.plan
 
 
@@ -139,7 +143,7 @@ def grown_from(earlier: Run, source: ConfigSource | None, changes: Changes) -> S
     _require_model(earlier, "--from")
     changes = {"train.start_from": os.fspath(earlier), **changes}
     if source is not None and loading.is_config(source):
-        setup = _checked(_following_teacher(loading.read(source, changes)))
+        setup = _validated(_with_teachers_data(loading.read(source, changes)))
         return setup.with_config(_with_backbone_of(loading.load_config(earlier.config_file), setup.config))
     document = loading.read(earlier.config_file, {"train.precision": "auto"})  # this may be another machine
     document.values["data"] = _moved(document.values["data"], source)
@@ -150,7 +154,7 @@ def grown_from(earlier: Run, source: ConfigSource | None, changes: Changes) -> S
     if not changes.get("train.teacher", teacher):
         document.values["data"].pop("unlabelled", None)
     changes = changes if source is None else {"data.path": source, **changes}
-    return _of_run(earlier, _following_teacher(loading.override(document, changes)))
+    return _validated_from_run(earlier, _with_teachers_data(loading.override(document, changes)))
 
 
 def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Config]:
@@ -168,9 +172,9 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
     if source and stored.train.teacher:  # what the config took over from the teacher, which may be gone
         document = _with_data_of(run, loading.with_defaults(document, {"train": {"teacher": stored.train.teacher}}))
     if not run.checkpoint_file.exists() and not run.is_finished:
-        document = _following_teacher(document)
-    wanted = _checked(document) if source else _of_run(run, document)
-    left_open = {
+        document = _with_teachers_data(document)
+    wanted = _validated(document) if source else _validated_from_run(run, document)
+    stored_choices = {
         section: {
             key: getattr(getattr(stored, section), key)
             for key in keys
@@ -178,7 +182,7 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
         }
         for section, keys in (("data", ["size", "background"]), ("train", _SETTLED_AT_START))
     }
-    config = wanted.config.changed(**left_open).model_copy(update={"sweep": None})
+    config = wanted.config.changed(**stored_choices).model_copy(update={"sweep": None})
     config = _with_backbone_of(stored, config)
     if (changed := differences(stored, config, _MAY_CHANGE)) and run.checkpoint_file.exists():
         what = "layers" if changed.startswith("model.") else "settings"
@@ -190,14 +194,14 @@ def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Co
 
 def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> str:
     """The settings that differ, in words; apart from the data's place, and keys that start with an `ignored` one."""
-    # As both read back from a file: a sweep's choices, which have no declared type, are text there.
+    # Compared as text, since a sweep's choices have no declared type and may come back from a file as text.
     stored = (yaml.load(loading.to_yaml(side), yaml.BaseLoader) for side in (old, new))
     before, after = map(loading.flattened, stored)
     keys = [
         key
         for key in before | after
         if before.get(key) != after.get(key)
-        and not key.startswith(_PLACES + ignored)
+        and not key.startswith(_DATA_LOCATION_KEYS + ignored)
         and not key.endswith(".module.folder")
     ]
     return listed((f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys), 3)
@@ -215,8 +219,8 @@ def _require_model(run: Run, option: str) -> None:
         raise UserError(f"{option} needs a run's folder with a model and its split.csv, and {run} is not one.")
 
 
-def _following_teacher(document: Document, own_keys: tuple[str, ...] = _OF_THE_NETWORK) -> Document:
-    """A student's settings, which read and split the data as its teacher's do. Other settings stay as they are."""
+def _with_teachers_data(document: Document, own_keys: tuple[str, ...] = _NETWORK_INPUT_KEYS) -> Document:
+    """If the document names a teacher, fill its `data` section from the teacher's, so that both split alike."""
     train = document.values.get("train")
     if not (isinstance(train, dict) and isinstance(train.get("teacher"), str) and train["teacher"]):
         return document
@@ -226,7 +230,7 @@ def _following_teacher(document: Document, own_keys: tuple[str, ...] = _OF_THE_N
     return _with_data_of(teacher, document, (*own_keys, "unlabelled"))
 
 
-def _with_data_of(run: Run, document: Document, own_keys: tuple[str, ...] = _OF_THE_NETWORK) -> Document:
+def _with_data_of(run: Run, document: Document, own_keys: tuple[str, ...] = _NETWORK_INPUT_KEYS) -> Document:
     """The document, with the run's `data` keys for those that it lacks, apart from its `own_keys`."""
     if not isinstance(given := document.values.get("data") or {}, dict):
         return document  # validating it will say so
@@ -246,13 +250,13 @@ def _moved(data: dict[str, Any], path: object) -> dict[str, Any]:
     return data | {key: os.path.join(os.path.abspath(path), os.path.relpath(data[key], old)) for key in inside}
 
 
-def _is_of_model(key: str) -> bool:
+def _is_model_key(key: str) -> bool:
     return key.partition(".")[0] == "model"
 
 
-def _of_run(run: Run, document: Document) -> Setup[Config]:
+def _validated_from_run(run: Run, document: Document) -> Setup[Config]:
     """Settings that come from a run's folder, which must not make us run code: it may be someone else's."""
-    setup = _checked(replace(document, file=None))
+    setup = _validated(replace(document, file=None))
     if modules := stack.user_modules(setup.config.model):
         raise UserError(
             f"{run} uses the module {modules[0].name}, which is never imported on a run's word. "
@@ -261,5 +265,5 @@ def _of_run(run: Run, document: Document) -> Setup[Config]:
     return setup
 
 
-def _checked(document: Document) -> Setup[Config]:
+def _validated(document: Document) -> Setup[Config]:
     return Setup(document, loading.validate(document))

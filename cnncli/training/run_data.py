@@ -21,7 +21,11 @@ from cnncli.training.teacher import inherited
 def dataset_for(
     run: Run, config: Config, manifest: Manifest, resumed: Card | None, parent: Model | None, group: ProcessGroup
 ) -> Dataset:
-    """The decoded and split images. A `resumed` or grown run keeps its classes, splits and preprocessing."""
+    """The decoded and split images.
+
+    Classes, splits and preprocessing carry over from the checkpoint whose card is `resumed`, else from the `parent`
+    (the model of `--from`) or the teacher.
+    """
     earlier, card = Earlier(), resumed or group.from_main(lambda: parent.card if parent else None)
     if card:
         classes, source = card.classes, Run(parent.folder) if parent and not resumed else run
@@ -37,8 +41,8 @@ def dataset_for(
     dataset = prepare(manifest, config.data, preprocessing, config.train.seed, earlier)
     if resumed:
         group.from_main(lambda: require_same_data(run, dataset))
-    content = files.digest(dataset.images.facts["hash"].tobytes() + dataset.targets.tobytes())
-    if len(set(group.gather(content))) > 1:
+    data_digest = files.digest(dataset.images.facts["hash"].tobytes() + dataset.targets.tobytes())
+    if len(set(group.gather(data_digest))) > 1:
         raise UserError("The machines do not see the same images and labels under data.path.")
     # Groups come from float arithmetic, which two machines may round differently.
     dataset = replace(dataset, rows=group.from_main(lambda: dataset.rows))
@@ -50,7 +54,7 @@ def dataset_for(
 
 
 def require_same_data(run: Run, dataset: Dataset) -> None:
-    """The one tie between stored results and their data: the folder's split.csv, with every image's hash and label."""
+    """Refuse a dataset whose images, labels or splits differ from those in the run's split.csv."""
     if changes := changes_since(read_split(run), dataset):
         advice = (
             "use another folder" if run.parts_file.exists() else "start from this run with `cnn train DATA --from RUN`"

@@ -9,7 +9,7 @@ from cnncli.config.schema import Train
 from cnncli.runtime.parallel import batched
 
 READ_EVERY_STEPS = 10  # reading the loss makes the host wait for the device
-FINISHING_SECONDS = 4.0  # export, report and leaving
+FINISHING_SECONDS = 4.0  # for the export, the report and the exit
 _SCORING_COST = 0.45  # of scoring an image, over that of training on it
 
 
@@ -17,8 +17,10 @@ def learning_rate(train: Train, peak: float, progress: float) -> float:
     """At this share of the schedule: a linear warm-up to the `peak`, and then the decay."""
     if progress < train.warmup:
         return peak * progress / train.warmup
-    gone = (progress - train.warmup) / (1 - train.warmup)
-    return peak * {"linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2, "constant": 1.0}[train.schedule]
+    decayed = (progress - train.warmup) / (1 - train.warmup)
+    return (
+        peak * {"linear": 1 - decayed, "cosine": (1 + math.cos(math.pi * decayed)) / 2, "constant": 1.0}[train.schedule]
+    )
 
 
 class Clock:
@@ -49,7 +51,7 @@ class Clock:
         return median(steps) if len(steps) >= 3 else 0.0
 
     def affordable(self, steps: int, per_epoch: int, val_batches: float, test_batches: float) -> int:
-        """So many steps, or as many as the budget has room for beside the scoring, but at least one."""
+        """How many of the planned `steps` fit the budget, beside validation and the final scoring; at least one."""
         if self.budget is None or not self.steps:
             return steps
         if not (step := self.usual_step):

@@ -33,7 +33,10 @@ from cnncli.training.writer import RunWriter
 def train_run(
     run: Run, config: Config, manifest: Manifest, group: ProcessGroup, started: float, on_epoch: OnEpoch | None
 ) -> Trained | None:
-    """What finishing the run takes; None in all processes but the main one. `started` is when its clock began."""
+    """Prepare the data and the network, and train. `started` is the `time.monotonic()` at which the budget began.
+
+    Returns what `finish.py` needs, or None in all processes but the main one.
+    """
     tune_for_training(group.device)
     checkpoint = group.from_main(lambda: read_checkpoint(run))
     parent = Model.of_run(Run(Path(config.train.start_from)), "cpu") if config.train.start_from else None
@@ -47,7 +50,7 @@ def train_run(
     layers = plan_layers(config.model, config.input_shape, dataset.task)  # unreadable files may have cost a class
     # The other processes get their weights from the main one when the first step begins.
     network = initial_network(config, layers, dataset, parent) if group.is_main and not checkpoint else Network(layers)
-    if checkpoint:
+    if checkpoint:  # already here, since the plan and the cached features depend on the weights
         network.load_state_dict(checkpoint.tensors["model"])
     to_device(network, group.device).eval()
     is_new = not (checkpoint or parent)
@@ -62,10 +65,11 @@ def train_run(
     state = starting_state(plan, checkpoint)
     clock = Clock(started, config.train.time, state.seconds)
     _announce(run, plan, network, dataset, group, state)
-    lessons = None
+    lessons = None  # a teacher's answers, when distilling
     if config.train.teacher:
         lessons = lessons_for(run, config, manifest, dataset, clock, group, is_resumed=bool(checkpoint))
         dataset = lessons.remembered_in(dataset)
+    # With a backbone, this caches its features and fits the head. Without one it does nothing.
     stage = transfer.first_stage(plan, network, dataset, state, clock, group, is_new)
     plan, network = stage.plan, stage.network
     writer = RunWriter(run, plan, dataset, state.history) if group.is_main else None

@@ -59,6 +59,7 @@ def initial_network(config: Config, layers: Sequence[LayerPlan], dataset: Datase
         _inherit(network, parent, dataset.classes)
         return network
     if not network.has_backbone:
+        # Enough images for stable statistics, within about five million values.
         count = max(8, min(1000, 5_000_000 // int(np.prod(layers[0].in_shape))))
         rows = np.random.default_rng(0).permutation(dataset.rows["train"])[:count]
         _fit_to_images(network, as_images(dataset.images.take(rows)))
@@ -99,4 +100,5 @@ def _inherit(network: Network, parent: Model, classes: list[str]) -> None:
         by_class = loss_for(parent.card.task).class_logits(old.view(len(old), -1).T).T
         known = dict(zip(parent.classes, by_class, strict=True))
         rows = torch.stack([known.get(label, torch.zeros_like(by_class[0])) for label in classes])
-        new.copy_((rows if len(new) == len(rows) else rows[1:] - rows[:1]).view(new.shape))  # one logistic unit
+        # A single logistic unit is the difference of its two classes' logits.
+        new.copy_((rows if len(new) == len(rows) else rows[1:] - rows[:1]).view(new.shape))

@@ -49,7 +49,7 @@ class EpochTotals(BaseModel):
 
     images: float = 0
     loss: float = 0
-    hits: float = 0
+    hits: float = 0  # images answered right
     lr: float = 0
     seconds: float = 0
 
@@ -64,7 +64,7 @@ class TrainState(BaseModel):
     planned_epochs: int  # these two are what the schedule was laid out for
     planned_seconds: float | None
     progress: float = 0.0  # the share of the schedule that is done, of which the learning rate is a function
-    stopped_early: bool = False  # for want of a better epoch, or of time
+    stopped_early: bool = False  # by `train.patience`, or because the budget left no time for steps
     epoch: int = 0  # epochs done
     batch: int = 0  # batches done of the next epoch
     step: int = 0

@@ -29,16 +29,16 @@ SAVE_EVERY_SECONDS = 60.0
 
 
 def starting_state(plan: RunPlan, checkpoint: Checkpoint | None) -> TrainState:
-    """A new run's state, or the checkpoint's. Given other epochs or time, that starts a new warm-up and decay."""
+    """A new run's state, or the checkpoint's. If the epochs or the time have changed, the schedule starts again."""
     train = plan.config.train
     fresh = TrainState(planned_epochs=plan.epochs, planned_seconds=train.time)
     state = checkpoint.state if checkpoint else fresh
     if (state.planned_epochs, state.planned_seconds) != (plan.epochs, train.time):
         if plan.epochs <= state.epoch:
             raise UserError(f"The run has done {counted(state.epoch, 'epoch')}. To go on, set train.epochs above that.")
-        anew = {"planned_epochs", "planned_seconds", "progress", "stopped_early", "epochs_since_best", "seconds"}
+        reset = {"planned_epochs", "planned_seconds", "progress", "stopped_early", "epochs_since_best", "seconds"}
         spent = {"earlier_seconds": state.earlier_seconds + state.seconds}
-        state = state.model_copy(update=fresh.model_dump(include=anew) | spent)
+        state = state.model_copy(update=fresh.model_dump(include=reset) | spent)
     return state.model_copy(update={"micro_batches": max(state.micro_batches, train.accumulate)})
 
 
@@ -54,14 +54,8 @@ class Trainer:
         clock: Clock,
         writer: RunWriter | None,
     ) -> None:
-        self.plan, self.network, self.loader, self.state, self.clock, self.writer = (
-            plan,
-            network,
-            loader,
-            state,
-            clock,
-            writer,
-        )
+        self.plan, self.network, self.loader = plan, network, loader
+        self.state, self.clock, self.writer = state, clock, writer
         self.group, self.val_loss = loader.group, loss_for(plan.card.task)  # without smoothing or weights
         self.val_targets = loader.dataset.targets[loader.dataset.rows["val"]]
         self.learner = Learner(plan, network, loader) if plan.epochs else None
@@ -69,8 +63,8 @@ class Trainer:
         self.saved_at = time.monotonic()
 
     def state_dict(self) -> Checkpoint:
-        beside = self.learner.state_dict() if self.learner else {}
-        return Checkpoint(self.plan.card, self.state, {"model": self.network.state_dict(), **beside})
+        of_learner = self.learner.state_dict() if self.learner else {}
+        return Checkpoint(self.plan.card, self.state, {"model": self.network.state_dict(), **of_learner})
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self.state = starting_state(self.plan, checkpoint)
@@ -99,35 +93,38 @@ class Trainer:
         state, clock, loader = self.state, self.clock, self.loader
         batches = loader.epoch(state.epoch)
         val_batches, test_batches = (len(loader.dataset.rows[s]) / self.plan.batch_size for s in ("val", "test"))
-        done, ticked = sum(map(len, batches[: state.batch])), clock.spent
+        done, step_started = sum(map(len, batches[: state.batch])), clock.spent
         with Progress(f"Epoch {state.epoch + 1}", sum(map(len, batches)), done, delay=0) as bar:
             for batch in loader.training(batches[state.batch :], state.epoch, state.step):
                 planned = (self.plan.epochs - state.epoch) * len(batches) - state.batch
                 affordable = clock.affordable(planned, len(batches), val_batches, test_batches)
-                is_recent = time.monotonic() - self.saved_at <= SAVE_EVERY_SECONDS
+                was_saved_lately = time.monotonic() - self.saved_at <= SAVE_EVERY_SECONDS
                 # All processes must stop or save at the same step, so each follows the most cautious of them.
-                steps_left, goes_on, may_wait = self.group.minimum(affordable, not signals, is_recent)
-                if not (goes_on and may_wait):
+                steps_left, may_go_on, may_skip_saving = self.group.minimum(affordable, not signals, was_saved_lately)
+                if not (may_go_on and may_skip_saving):
                     self._read_loss(learner)
                     self._save_checkpoint()
-                if not goes_on:
+                if not may_go_on:
                     raise KeyboardInterrupt
                 learner.compile_if_worthwhile(state.step, steps_left * clock.usual_step)
                 self._step(learner, batch, steps_left)
-                clock.steps.append(seconds := clock.spent - ticked)
-                ticked, state.totals.seconds = ticked + seconds, state.totals.seconds + seconds
+                clock.steps.append(seconds := clock.spent - step_started)
+                step_started, state.totals.seconds = step_started + seconds, state.totals.seconds + seconds
                 bar.advance(batch.size, self._read_loss(learner) if state.batch % READ_EVERY_STEPS == 1 else None)
                 if state.progress >= 1:
                     break
 
     def _step(self, learner: Learner, batch: Batch, steps_left: int) -> None:
-        """Cover an even share of the schedule that is left, at the learning rate of that stretch's middle."""
+        """One step. It advances the schedule by an even share of what is left, at the learning rate of its midpoint.
+
+        So when a time budget changes `steps_left`, the decay still ends with the last step.
+        """
         state, before = self.state, self.state.progress
         state.progress = 1.0 if steps_left <= 1 else before + (1 - before) / steps_left
         state.batch, state.step = state.batch + 1, state.step + 1
         lr = learning_rate(self.plan.config.train, self.plan.lr, (before + state.progress) / 2)
         while not learner.step(batch, lr, state.step, state.micro_batches):
-            if len(batch.inputs) < 4 * state.micro_batches or self.group.size > 1:
+            if len(batch.inputs) < 4 * state.micro_batches or self.group.size > 1:  # halves need two images each
                 raise torch.OutOfMemoryError
             state.micro_batches *= 2
             log.warning(f"The GPU ran out of memory, so each step is now taken in {state.micro_batches} passes.")
@@ -135,7 +132,7 @@ class Trainer:
         state.totals.lr += lr
 
     def _read_loss(self, learner: Learner) -> str:
-        """Move the sums that the devices hold into the epoch's totals, and word the mean loss."""
+        """Move the sums that the devices hold into the epoch's totals, and return the mean loss as text."""
         totals = self.state.totals
         for loss, hits in self.group.gather(learner.take_sums()):
             totals.loss, totals.hits = totals.loss + loss, totals.hits + hits
@@ -168,8 +165,9 @@ class Trainer:
         if logits is not None:
             self._require_finite(float(logits.sum()))
             record = self._with_validation(record, logits)
-            by = {"balanced": record.val_score, "accuracy": record.val_accuracy, "loss": -(record.val_loss or 0)}
-            candidate.score, candidate.loss = by[train.best_by] or 0, self.val_loss.calibrated(logits, self.val_targets)
+            scores = {"balanced": record.val_score, "accuracy": record.val_accuracy, "loss": -(record.val_loss or 0)}
+            candidate.score = scores[train.best_by] or 0
+            candidate.loss = self.val_loss.calibrated(logits, self.val_targets)
         state.history.append(record)
         state.epochs_since_best += 1
         if state.best is None or (candidate.score, -candidate.loss) > (state.best.score, -state.best.loss):
