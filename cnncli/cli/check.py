@@ -46,7 +46,8 @@ def check(
         rows = [(n, f.kind, path, f.detail) for n, f in enumerate(found.findings, 1) for path in f.paths or [""]]
         say_csv([("finding", "kind", "path", "detail"), *rows])
     else:
-        say(*found.sentences())
+        logged = found.reading.not_used()  # as every command does when it reads data
+        say(*(sentence for sentence in found.sentences() if sentence not in logged))
         for kind, (title, advice) in KINDS.items():
             if examples := [finding for finding in found.findings if finding.kind == kind][:_MOST_IN_THE_TERMINAL]:
                 say(

@@ -48,3 +48,10 @@ def test_predict_sorts_into_the_current_folder_and_counts_what_it_passes_over(ru
     result = cnn("predict", "inbox", "--copy-to", ".", "--model", run.path)
     assert len(result.stdout.splitlines()) == len(list(Path("cat").iterdir())) == 6
     assert "Passed over 1 picture" in result.stderr
+
+
+def test_check_names_what_it_did_not_use_once_and_on_its_page():
+    Path(folders("d", count=4), "folds.mat").write_text("folds")
+    result = cnn("check", "d", "--no-labels")
+    assert (result.stdout + result.stderr).count("Not used: folds.mat") == 1
+    assert "folds.mat" in Path("runs/check.html").read_text(encoding="utf-8")
