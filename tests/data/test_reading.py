@@ -305,3 +305,11 @@ def test_one_set_in_random_layouts_and_dialects_reads_back_the_same_or_is_refuse
             assert {sample.path: (sample.split, *sample.labels) for sample in manifest.samples} == expected, seed
             assert read(root, known=manifest.reading.classes).samples == manifest.samples, seed  # as on resuming
     assert refused <= 7
+
+
+@pytest.mark.parametrize("third", ["confidence", "predicted_by", "p_value"])
+def test_a_users_table_is_read_though_it_begins_like_our_results(third):
+    put_classes("d", classes=("new", "old"))
+    rows = ([f"{folder}/{n}.png", fruit(n), 1] for folder in ("new", "old") for n in range(4))
+    put_table("d/labels.csv", [["path", "label", third], *rows])
+    assert summary(read()) == {"classes": FRUIT, "train": 8}

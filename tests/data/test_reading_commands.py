@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import cnn, cnn_json, config, folders, picture, save, written
-from reading_helpers import put_table
+from reading_helpers import put_table, read, summary
 
 import cnncli
 
@@ -55,3 +55,14 @@ def test_check_names_what_it_did_not_use_once_and_on_its_page():
     result = cnn("check", "d", "--no-labels")
     assert (result.stdout + result.stderr).count("Not used: folds.mat") == 1
     assert "folds.mat" in Path("runs/check.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("form", "name"), [("csv", "out.csv"), ("json", "out.jsonl")])
+def test_saved_answers_give_no_labels_unless_they_are_named(run, pets, monkeypatch, form, name):
+    for label, folder in (("cat", "monday"), ("dog", "friday")):
+        shutil.copytree(pets / "test" / label, f"d/{folder}")
+    monkeypatch.chdir("d")
+    answers = cnn("predict", ".", "--model", run.path, "--format", form).stdout
+    Path(name).write_text(answers, encoding="utf-8")
+    assert summary(read(".")) == {"classes": ("friday", "monday"), "train": 12, "unused": [name]}
+    assert summary(read(".", tables=name)) == {"classes": ("cat", "dog"), "train": 12}

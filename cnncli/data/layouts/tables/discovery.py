@@ -2,6 +2,7 @@
 
 import os
 import re
+from codecs import BOM_UTF8
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +16,7 @@ from cnncli.data.layouts.arrays import is_pixel_table
 from cnncli.data.layouts.tables.cells import whole_number
 from cnncli.data.layouts.tables.finder import Finder
 from cnncli.data.layouts.tables.folder_rows import read_image_rows
-from cnncli.data.layouts.tables.grids import TABLE_SUFFIXES, UnreadableTable, read_pairs
+from cnncli.data.layouts.tables.grids import JSON_SUFFIXES, TABLE_SUFFIXES, UnreadableTable, read_pairs
 from cnncli.data.layouts.tables.label_columns import LABELS_FILE
 from cnncli.data.layouts.tables.rows import Lookup, Table, joined, read_table, stacked
 from cnncli.data.layouts.tables.sheet import NoImageColumn, Sheet
@@ -33,9 +34,10 @@ _PAPERWORK = re.compile(
 )
 # These name images too, but give no true labels for them.
 _NO_LABELS = re.compile(r"submission|predict|(?<![a-z])preds?(?![a-z])|bbox|bounding|_boxes$|exclude|unreadable", re.I)
-# How the tables of `predict`, `evaluate` and `check` begin.
-_OUR_HEADER = re.compile(
-    rb"(\xef\xbb\xbf)?(path,labels?,(confidence|predicted|p_|class_1|unfamiliar)|finding,kind,path)"
+# How the results of `predict`, `evaluate` and `check` begin.
+_OUR_FIRST_LINE = re.compile(
+    rb"path,(label,confidence|labels),(p_|class_1,)|path,label,predicted,correct,seen_in_training,|finding,kind,path"
+    rb'|\{"path": ".*", ("error": |"labels?": .*"probabilities": \{)'
 )
 _MOST_OF_A_KIND = 200  # more text files than this in one folder belong to single images
 
@@ -53,7 +55,8 @@ def looks_like_labels(file: str) -> bool:
     """Whether a file's name says that it may hold labels or a split."""
     stem, suffix = os.path.splitext(os.path.basename(file).lower())
     is_named = _says_labels(stem) or "split" in stem
-    return (suffix in _DATA_SUFFIXES or (suffix in _MAYBE_DATA_SUFFIXES and is_named)) and not _is_paperwork(file)
+    is_data = suffix in _DATA_SUFFIXES or (suffix in _MAYBE_DATA_SUFFIXES and is_named)
+    return is_data and not (_is_paperwork(file) or _is_our_result(file))
 
 
 def discover(tree: Folder, images: Folder, data: Data, evidence: Evidence, ignored: str | None = None) -> Discovery:
@@ -81,6 +84,9 @@ def discover(tree: Folder, images: Folder, data: Data, evidence: Evidence, ignor
             del lookups[1:]
         for file in _table_files(folder, everywhere, found, ignored):
             is_chosen = chosen is not None and file in chosen
+            if not is_chosen and _is_our_result(file):  # a model's answers, which someone may have corrected since
+                found.looked_at.append(file)
+                continue
             if not is_chosen and (chosen is not None or _NO_LABELS.search(Path(file).stem)):
                 continue
             for sheet, lookup in _read(Path(file), lookups, data, found, is_chosen):
@@ -110,12 +116,15 @@ def class_name_files(files: list[Path]) -> dict[Path, dict[str, str]]:
 
 
 def _is_paperwork(file: str) -> bool:
-    """Whether this is a licence or the like, or one of our own results."""
-    if file.endswith(".csv") and os.path.isfile(file):
-        with suppress(OSError), open(file, "rb") as table:
-            if _OUR_HEADER.match(table.read(100)):
-                return True
+    """Whether this is a licence or the like."""
     return bool(_PAPERWORK.fullmatch(os.path.basename(file)))
+
+
+def _is_our_result(file: str) -> bool:
+    if file.lower().endswith((".csv", *JSON_SUFFIXES)) and os.path.isfile(file):
+        with suppress(OSError), open(file, "rb") as table:
+            return bool(_OUR_FIRST_LINE.match(table.readline(4000).removeprefix(BOM_UTF8)))
+    return False
 
 
 def _says_labels(stem: str) -> bool:
