@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import random
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -313,3 +314,13 @@ def test_a_users_table_is_read_though_it_begins_like_our_results(third):
     rows = ([f"{folder}/{n}.png", fruit(n), 1] for folder in ("new", "old") for n in range(4))
     put_table("d/labels.csv", [["path", "label", third], *rows])
     assert summary(read()) == {"classes": FRUIT, "train": 8}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437", None], ids=["macOS", "Windows", "flagged"])
+def test_accents_in_a_zip_file_are_kept_whoever_made_it(encoding):
+    stand_in = "Q" * len("café".encode(encoding)) if encoding else "café"
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        for name in (stand_in, "tea"):
+            archive.writestr(f"{name}/1.png", png())
+    content = Path("set.zip").read_bytes().replace(stand_in.encode(), "café".encode(encoding or "utf-8"))
+    assert summary(read(put("set.zip", content)))["classes"] == ("café", "tea")

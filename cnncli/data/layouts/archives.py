@@ -13,7 +13,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from itertools import islice
@@ -157,11 +157,18 @@ def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes]]]
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             for info in (info for info in zipped.infolist() if not info.is_dir()):
-                yield info.filename, info.file_size, partial(zipped.open, info)
+                yield _zip_name(info), info.file_size, partial(zipped.open, info)
     else:
         with tarfile.open(archive) as tar:
             for member in (member for member in tar if member.isfile()):
                 yield member.name, member.size, partial(tar.extractfile, member)  # type: ignore[misc]
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """macOS writes names in UTF-8 without setting the flag for it, and Python then reads them as DOS text."""
+    with suppress(UnicodeError):
+        return info.filename.encode("cp437").decode()
+    return info.filename
 
 
 def _is_shard(archive: Path) -> bool:
