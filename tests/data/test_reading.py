@@ -324,3 +324,9 @@ def test_accents_in_a_zip_file_are_kept_whoever_made_it(encoding):
             archive.writestr(f"{name}/1.png", png())
     content = Path("set.zip").read_bytes().replace(stand_in.encode(), "café".encode(encoding or "utf-8"))
     assert summary(read(put("set.zip", content)))["classes"] == ("café", "tea")
+
+
+def test_archives_that_were_left_packed_are_named():
+    put_classes("d")
+    put("d/pear.zip", "a class"), put("d/fig/more.tar.gz", "more of one")
+    assert summary(read())["unused"] == ["more.tar.gz", "pear.zip"]

@@ -39,6 +39,11 @@ _IMAGES_IN_A_FOLDER = 5000
 _TABLE = "table.json"
 
 
+def is_packed(file: str) -> bool:
+    """Whether a `file` is named like an archive, of a kind that is read or not."""
+    return bool(_TAR.search(file)) or file.lower().endswith((".zip", ".7z", ".rar"))
+
+
 def holds_folders(path: Path) -> bool:
     """Whether `path` is an archive of ordinary files and folders."""
     return path.suffix.lower() == ".zip" or (bool(_TAR.search(path.name)) and not _is_shard(path))

@@ -57,6 +57,7 @@ def _read_folder(tree: Folder, request: Request, evidence: Evidence) -> Verdict:
     data = request.data
     if data.unlabelled and os.path.isdir(data.unlabelled) and data.unlabelled.startswith(os.path.join(tree.path, "")):
         tree = tree.without(set(read_tree(data.unlabelled).all_images()))
+    zipped: list[Path] = []
     if len(tree.all_images()) <= _FEW and len(tree.children) < 2 and not data.images:
         files = [Path(file) for file in tree.all_files() if os.path.isfile(file)]
         if packed := list(filter(archives.holds_records, files)):
@@ -67,6 +68,7 @@ def _read_folder(tree: Folder, request: Request, evidence: Evidence) -> Verdict:
             protect(zipped)
             rest = [file for file in tree.files if Path(file) not in zipped]
             tree = replace(tree, files=rest, children=[*tree.children, *unpacked])
+    evidence.unused += [file for file in tree.all_files() if archives.is_packed(file) and Path(file) not in zipped]
     if unread := passed_over(tree.all_files()):
         evidence.left_out.append(unread)
     images = _without_masks(read_tree(data.images) if data.images else tree, evidence)
