@@ -23,7 +23,7 @@ Stream = Callable[[Iterable[str]], Iterable[Prediction]]  # `Model.stream`, with
 _POLL_SECONDS = 0.2
 _SETTLED_SECONDS = 0.5  # unchanged for this long, a file is tried
 _DAMAGED_SECONDS = 5  # and for this long, one that cannot be read is taken for damaged, not for unfinished
-_UNFINISHED_SUFFIXES = (".part", ".partial", ".filepart", ".crdownload", ".download", ".tmp", ".temp", ".cnn-partial")
+_UNFINISHED_SUFFIXES = (".part", ".partial", ".filepart", ".crdownload", ".download", ".tmp", ".temp")
 
 
 def answer_lines(stream: Stream, lines: io.BufferedIOBase, is_protected: bool = False) -> Iterator[Prediction]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.formats import is_image_file, is_picture_like
+from cnncli.support.files import PARTIAL
 from cnncli.support.outputs import protect
 from cnncli.support.progress import log
 from cnncli.support.text import counted
@@ -18,6 +19,7 @@ from cnncli.support.text import counted
 MAX_DEPTH = 100
 
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_OF_A_BUNDLE = {"model.onnx", "predictor", "reference.json", "reference.png"}
 _OUR_PICTURE = re.compile(r"(preview|robustness|explain-.*|similar-.*)\.(png|jpe?g)")
 
 
@@ -155,6 +157,8 @@ def _list(path: str, ancestors: tuple[str, ...]) -> _Listing:
             entries = [e for e in found if not e.name.startswith((".", "~$")) and e.name.lower() not in _SYSTEM_NAMES]
     except OSError as error:
         raise UserError(f"Cannot read the folder {path}: {error.strerror}.") from None
+    is_bundle = _OF_A_BUNDLE.issubset(entry.name for entry in entries)
+    entries = [e for e in entries if not (e.name.endswith(PARTIAL) or (is_bundle and e.name in _OF_A_BUNDLE))]
     listing = _Listing([], [], [])
     for entry in sorted(entries, key=lambda entry: entry.name):
         if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
@@ -171,7 +175,7 @@ def _leads_back(entry: os.DirEntry[str], ancestors: tuple[str, ...]) -> bool:
 
 def _is_ours(entry: os.DirEntry[str]) -> bool:
     """Whether this is a run, a folder of runs or a Python environment: each holds pictures that are no data."""
-    if entry.name.endswith(".cnn-partial") or os.path.exists(os.path.join(entry, "pyvenv.cfg")):
+    if os.path.exists(os.path.join(entry, "pyvenv.cfg")):
         return True
     if entry.name != "runs":  # a project may have a config.yaml and a split.csv of its own
         with suppress(OSError), open(os.path.join(entry, "split.csv"), "rb") as file:

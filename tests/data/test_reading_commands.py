@@ -66,3 +66,11 @@ def test_saved_answers_give_no_labels_unless_they_are_named(run, pets, monkeypat
     Path(name).write_text(answers, encoding="utf-8")
     assert summary(read(".")) == {"classes": ("friday", "monday"), "train": 12, "unused": [name]}
     assert summary(read(".", tables=name)) == {"classes": ("cat", "dog"), "train": 12}
+
+
+def test_what_our_own_commands_leave_among_the_images_is_no_class_and_no_example(run):
+    folders("d", ("cat", "dog"), 4)
+    cnn("export", "--model", run.path, "--bundle", "d/service")
+    shutil.copy("d/cat/0.png", "d/cat/9.png.cnn-partial")  # as a killed --copy-to leaves it
+    save(picture(0, 9), "d/unsure (not the class)/9.png")
+    assert summary(read()) == {"classes": ("cat", "dog"), "train": 8, "unlabelled": 1}

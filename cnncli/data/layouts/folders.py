@@ -27,8 +27,8 @@ or labels in file names (cat.0.jpg), or a CSV table of file names and labels."""
 _WRAPPER = re.compile(r"images?|imgs?|jpe?gs?(images)?|data|all|unknown|unlabell?ed", re.I)
 _PAPERWORK = re.compile(r"docs?|assets|figures|notebooks|examples", re.I)
 _FOR_PREDICTION = re.compile(r"pred|unlabel|sample|infer", re.I)
-# `predict --copy-to` makes the first three.
-_NO_CLASS = re.compile(r"unsure|unfamiliar|no label|unlabell?ed|unsorted", re.I)
+# `predict --copy-to` makes the first three, and adds to a name that a class has.
+_NO_CLASS = re.compile(r"(unsure|unfamiliar|no label)( \(not the class\))?|unlabell?ed|unsorted", re.I)
 # Folders that say where images were put, or whose they are, and not what they show.
 _STORE = re.compile(
     r"(.*[\W_])?(images?|imgs?)([\W_]*(part|batch))?[\W_]*\d+|(patient|study|fold|shard)[\W_]*\d+"
