@@ -29,7 +29,7 @@ def explain(
     from cnncli.data.tree import find_images
     from cnncli.runs.model import find_model
 
-    opened, paths = find_model(model), [*map(Path, find_images(images))]
+    opened, paths = find_model(model), [*map(Path, find_images(images, skip=out))]
     is_one_file = paths == [*map(Path, images)] and len(paths) == 1
     if out and not is_one_file and out.suffix.lower() in (".png", ".jpg", ".jpeg"):
         raise UserError(f"Unless one image file is named, --out must be a folder, and not {out}.")

@@ -71,3 +71,10 @@ def test_no_picture_replaces_one_of_the_images(run):
     content = save(picture(1, 200), "in/explain-1.png").read_bytes()
     cnn("explain", "in", "--model", run.path, "--out", "in")
     assert (Path("in/explain-1.png").read_bytes(), len(list(Path("in").iterdir()))) == (content, 4)
+
+
+def test_repeating_the_command_does_not_explain_the_explanations(run):
+    save(picture(0, 200), "in/1.png")
+    for _ in range(2):
+        cnn("explain", "in", "--model", run.path, "--out", "in/why")
+    assert [path.name for path in Path("in/why").iterdir()] == ["explain-1.png"]
