@@ -8,6 +8,7 @@ import numpy as np
 
 from cnncli.config.loading import load_config
 from cnncli.data.dataset import Dataset
+from cnncli.data.groups import Exposure
 from cnncli.data.images import load_images
 from cnncli.runs.folder import Run
 from cnncli.runs.model import Model
@@ -20,6 +21,10 @@ from cnncli.support.progress import log
 from cnncli.support.text import table
 
 _FULL_PRECISION_COST = 2  # of scoring an image, over that of its features, which may be computed in bf16
+_SEEN_NOTE = (
+    "The teacher has learnt these images or related ones, so they count as seen for its student too. "
+    "For a fair score, train both with --set data.test=0.2."
+)
 
 
 @dataclass(frozen=True)
@@ -29,13 +34,15 @@ class SideBySide:
     split: str
     measure: str
     images: int
+    is_fair: bool  # whether the images are new to both models
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     def lines(self) -> list[str]:
         header = ["", "size", "images/s", f"{self.measure} on {self.images:,} {self.split} images"]
-        return table([header, ["teacher", *self.teacher.cells()], ["student", *self.student.cells()]]).splitlines()
+        rows = table([header, ["teacher", *self.teacher.cells()], ["student", *self.student.cells()]]).splitlines()
+        return rows if self.is_fair else [*rows, _SEEN_NOTE]
 
 
 def side_by_side(student: Model, dataset: Dataset, outcome: Outcome) -> SideBySide | None:
@@ -59,7 +66,9 @@ def side_by_side(student: Model, dataset: Dataset, outcome: Outcome) -> SideBySi
         score = replace(fair, outputs=in_terms_of(fair.task, outputs[PROBABILITIES], model.classes)).scores.main
     on_cpu = student if student.device == "cpu" else Model.of_run(student.run, "cpu")
     measured = _measured(model, score), _measured(on_cpu, scored.scores.main)
-    return SideBySide(*measured, scored.split, scored.task.measure, scored.scores.images)
+    return SideBySide(
+        *measured, scored.split, scored.task.measure, scored.scores.images, scored.exposure is Exposure.NEW
+    )
 
 
 def seconds_needed(teacher: Model, dataset: Dataset, seconds_per_image: float) -> float:
