@@ -20,7 +20,7 @@ from cnncli.runs.model import Model, ModelSource, find_model, onnx_output
 from cnncli.runs.speed import Measured, images_per_second
 from cnncli.runs.split_file import Line, read_split
 from cnncli.runtime.card import Card, StoredRules
-from cnncli.runtime.engine import OnnxEngine
+from cnncli.runtime.engine import UNFAMILIAR, OnnxEngine
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.runtime.predictor import Predictor
 from cnncli.runtime.seal import ONNX_KEY
@@ -85,7 +85,7 @@ def export(
     out: PathLike | None = None,
     bundle: PathLike | None = None,
     int8: bool = False,
-    max_drop: float = 1.0,
+    max_drop: float | None = None,
     min_confidence: float | None = None,
     thresholds: Thresholds = None,
     always_answer: bool = False,
@@ -99,7 +99,8 @@ def export(
         out: The file. By default `model.onnx` (or `model.int8.onnx`) beside the weights.
         bundle: In place of a file, a new folder with the model and a predictor that needs no torch.
         int8: Quantise, calibrating on the run's training images and scoring on its held-out images.
-        max_drop: The points that int8 may lose. Past them fewer layers compute in 8 bits, and at last it is refused.
+        max_drop: The points that int8 may lose: by default 1, or one image if that is more. Past them fewer layers
+            compute in 8 bits, and at last it is refused.
         min_confidence: A rule for the file to answer by, unless its caller gives another; see `predict`.
         thresholds: Likewise.
         always_answer: Likewise.
@@ -128,7 +129,8 @@ def export(
             log.warning(
                 "The model has learnt its validation images, so int8 may lose more on new ones than shows here."
             )
-        content, result = _quantized(content, result, lines, held_out, max_drop)
+        allowed = max(1.0, 100 / len(held_out)) if max_drop is None else max_drop
+        content, result = _quantized(content, result, lines, held_out, allowed)
     if bundle:
         _write_bundle(target, content)
     else:
@@ -168,18 +170,25 @@ def _quantized(
     """The fastest 8-bit model that loses no more than `max_drop` on the `held_out` images."""
     from cnncli.nn.quantize import attempts, quantize
 
-    card, before = OnnxEngine(content).card, _measure(content, held_out)
-    count = int(np.clip(_CALIBRATION_BYTES // np.prod(card.preprocessing.shape), *_CALIBRATION_IMAGES))
+    card, (before, unfamiliar_before) = OnnxEngine(content).card, _measure(content, held_out)
+    count = np.clip(_CALIBRATION_BYTES // np.prod(card.preprocessing.shape), *_CALIBRATION_IMAGES)
     training = _some_pixels([line.path for line in lines if line.split == "train"], card, count)
     for attempt in attempts(content, training):
-        after = _measure(smaller := quantize(content, attempt), held_out)
-        if (drop := 100 * (before.score - after.score)) <= max_drop + 1e-9:
+        after, unfamiliar = _measure(smaller := quantize(content, attempt), held_out)
+        drop = 100 * (before.score - after.score)
+        withheld = 100 * (unfamiliar - unfamiliar_before) / len(held_out)
+        if max(drop, withheld) <= max_drop + 1e-9:
             found = {"fp32": before, "int8": after, "scored_images": len(held_out), "layers_in_int8": attempt.share}
             return smaller, replace(result, **found)  # type: ignore[arg-type]
-        log.info(f"With {attempt.share:.0%} of its layers computing in 8 bits, the model loses {drop:.1f} points.")
+        loss = (
+            f"loses {drop:.1f} points ({before.score:.1%} to {after.score:.1%} on {len(held_out):,} images)"
+            if drop >= withheld
+            else f"calls {unfamiliar:,} of {len(held_out):,} images unfamiliar, where fp32 calls {unfamiliar_before:,}"
+        )
+        log.info(f"With {attempt.share:.0%} of its layers computing in 8 bits, the model {loss}.")
     raise CnnError(
-        f"int8 loses {drop:.1f} points ({before.score:.1%} to {after.score:.1%} on {len(held_out):,} images), "
-        f"over the {max_drop:g} allowed, so nothing was written. --max-drop {np.ceil(drop):g} accepts that."
+        f"int8 {loss}, over the {max_drop:.3g} allowed, so nothing was written. "
+        f"--max-drop {np.ceil(max(drop, withheld)):g} accepts that."
     )
 
 
@@ -205,11 +214,13 @@ def _some_pixels(paths: list[str], card: Card, count: int) -> np.ndarray:
     return np.stack(found)
 
 
-def _measure(content: bytes, lines: list[Line]) -> Measured:
+def _measure(content: bytes, lines: list[Line]) -> tuple[Measured, int]:
+    """A model's figures on the images of these `lines`, and how many it calls unfamiliar."""
     engine = OnnxEngine(content)
     evaluation = score_samples(Predictor(engine), [line.sample(engine.card.multi_label) for line in lines], "val")
     score = replace(evaluation, rules=None).scores.main  # whatever rules the file stores
-    return Measured(len(content), images_per_second(engine, engine.card.preprocessing.shape), score)
+    speed = images_per_second(engine, engine.card.preprocessing.shape)
+    return Measured(len(content), speed, score), int(np.sum(evaluation.outputs.get(UNFAMILIAR, 0)))
 
 
 def _write_bundle(model: Output, content: bytes) -> None:

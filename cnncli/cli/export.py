@@ -27,7 +27,8 @@ def export(
     ] = None,
     int8: Annotated[bool, typer.Option("--int8", help="Quantise to 8 bits: smaller, and mostly faster.")] = False,
     max_drop: Annotated[
-        float | None, typer.Option(min=0, metavar="POINTS", help="The most accuracy that int8 may lose; by default 1.")
+        float | None,
+        typer.Option(min=0, metavar="POINTS", help="The most accuracy that int8 may lose; by default 1, or one image."),
     ] = None,
     min_confidence: MinConfidence = None,
     threshold: Threshold = None,
@@ -50,7 +51,7 @@ def export(
         out=out,
         bundle=bundle,
         int8=int8,
-        max_drop=1.0 if max_drop is None else max_drop,
+        max_drop=max_drop,
         min_confidence=min_confidence,
         thresholds=found.card.task.parse_thresholds(threshold or ()),
         always_answer=bool(always_answer),

@@ -1,7 +1,8 @@
 """From a 32-bit ONNX model to an 8-bit one that answers alike.
 
-Only the layers up to the embedding are quantised. The output layer and the cut for unfamiliar images stay in floats,
-and are fitted again to the embeddings as the quantised layers give them.
+Only the layers up to the embedding are quantised. The output layer stays in floats, and is fitted again to the
+embeddings as the quantised layers give them. The cut for unfamiliar images stays as it is: rounding makes the most
+usual images look stranger, but hardly moves those near the cut, so raising it would let strangers pass.
 """
 
 import logging
@@ -18,36 +19,27 @@ from onnx.helper import make_node
 from onnxruntime import quantization
 
 from cnncli.nn.onnx_edits import constants, leading_to, set_nodes, store
-from cnncli.runtime.engine import EMBEDDINGS, INPUT, PROBABILITIES, UNFAMILIAR, OnnxEngine
+from cnncli.runtime.engine import EMBEDDINGS, INPUT, PROBABILITIES, OnnxEngine
 from cnncli.support.progress import tracked
 
 _IMAGES_FOR_RANGES = 128
 _PENALTIES = np.geomspace(1e4, 1e-3, 15)  # beside the embeddings' mean squared distance from their centre
-_STRANGE_QUANTILE = 0.9  # near enough to the cut to move as it should, and low enough to be measured well
-
-
-@dataclass(frozen=True)
-class Observed:
-    """What a graph makes of some images."""
-
-    embeddings: np.ndarray
-    strangeness: np.ndarray | None  # None if the model has no measure of it
 
 
 @dataclass(frozen=True)
 class Attempt:
     pixels: np.ndarray  # training images
-    in_fp32: Observed
+    embeddings: np.ndarray  # theirs, in 32 bits
     share: float  # of the layers, counted from the last, that compute in 8 bits; the others only store weights so
 
 
 def attempts(content: bytes, pixels: np.ndarray) -> Iterator[Attempt]:
     """Ways to quantise this model with the `pixels` of some training images, from the fastest to the most faithful."""
     model = onnx.load_from_string(content)
-    in_fp32 = _observe(model, pixels)
+    embeddings = _embeddings(content, pixels)
     # A CNN's first layers lose the most: their channels differ most in range, and must share one.
     for share in (1.0, 0.0) if _has_spiky_activations(model) else (1.0, 0.75, 0.0):
-        yield Attempt(pixels, in_fp32, share)
+        yield Attempt(pixels, embeddings, share)
 
 
 def quantize(content: bytes, attempt: Attempt) -> bytes:
@@ -60,10 +52,7 @@ def quantize(content: bytes, attempt: Attempt) -> bytes:
     elif layers[first:]:
         model = _with_fixed_ranges(model, layers[first], layers[-1], attempt.pixels[:_IMAGES_FOR_RANGES])
     _store_in_int8(model, _weighted_layers(model))
-    in_int8 = _observe(model, attempt.pixels)
-    _refit_output(model, attempt.in_fp32.embeddings, in_int8.embeddings)
-    if attempt.in_fp32.strangeness is not None and in_int8.strangeness is not None:
-        _move_cut(model, attempt.in_fp32.strangeness, in_int8.strangeness)
+    _refit_output(model, attempt.embeddings, _embeddings(model.SerializeToString(), attempt.pixels))
     onnx.helper.set_model_props(model, metadata)
     return model.SerializeToString()
 
@@ -163,29 +152,11 @@ def _rounded(weights: np.ndarray, axis: int, limit: int) -> tuple[np.ndarray, np
     return np.rint(weights / scales).astype(np.int8), scales
 
 
-def _observe(model: ModelProto, pixels: np.ndarray) -> Observed:
-    judge, probe = _familiarity_node(model), ModelProto()
-    probe.CopyFrom(model)
-    if judge:
-        probe.graph.output.append(onnx.helper.make_tensor_value_info(judge.input[0], TensorProto.FLOAT, None))
-    engine = OnnxEngine(probe.SerializeToString())
+def _embeddings(content: bytes, pixels: np.ndarray) -> np.ndarray:
+    engine = OnnxEngine(content)
     batches = np.split(pixels, range(engine.batch_size, len(pixels), engine.batch_size))
-    parts = list(engine.map(engine, tracked(batches, "Calibrating", len(pixels))))
-    strangeness = np.concatenate([part[judge.input[0]] for part in parts]) if judge else None
-    return Observed(np.concatenate([part[EMBEDDINGS] for part in parts]), strangeness)
-
-
-def _familiarity_node(model: ModelProto) -> NodeProto | None:
-    """The one that compares an image's strangeness with the cut."""
-    return next((node for node in model.graph.node if UNFAMILIAR in node.output), None)
-
-
-def _move_cut(model: ModelProto, before: np.ndarray, after: np.ndarray) -> None:
-    """Rounding adds noise to the embeddings, which makes every image look stranger."""
-    judge = _familiarity_node(model)
-    assert judge
-    shift = np.quantile(after, _STRANGE_QUANTILE) - np.quantile(before, _STRANGE_QUANTILE)
-    store(model, judge.input[1], np.array(numpy_helper.to_array(constants(model)[judge.input[1]]) + shift, np.float32))
+    parts = engine.map(engine, tracked(batches, "Calibrating", len(pixels)))
+    return np.concatenate([part[EMBEDDINGS] for part in parts])
 
 
 def _refit_output(model: ModelProto, before: np.ndarray, after: np.ndarray) -> None:

@@ -81,6 +81,5 @@ with scratch() as temporary:
             "",
             "",
         )
-    show(
-        f"\nThe student is {both['student']['images_per_second'] / both['teacher']['images_per_second']:.0f} times as fast."
-    )
+    ratio = both["student"]["images_per_second"] / both["teacher"]["images_per_second"]
+    show(f"\nThe student is {ratio:.0f} times as fast.")

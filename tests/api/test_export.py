@@ -10,9 +10,9 @@ from torch import nn
 
 import cnncli
 from cnncli.layers.base import parse_layer
-from cnncli.nn import familiarity
 from cnncli.nn.export import export
 from cnncli.nn.network import Network, plan_layers
+from cnncli.nn.onnx_edits import store
 from cnncli.nn.quantize import attempts, quantize
 from cnncli.runtime.card import Card
 from cnncli.runtime.engine import OnnxEngine
@@ -26,7 +26,7 @@ TRAINING, NEW = PIXELS[:500], PIXELS[500:]
 
 @pytest.fixture(scope="module")
 def content():
-    """A network whose first channel's range dwarfs the others', as in MobileNets. It calls a tenth unfamiliar."""
+    """A network whose first channel's range dwarfs the others', as in MobileNets."""
     torch.manual_seed(0)
     layers = [{"conv": 16}, {"conv": 32}, {"conv": 32}, "flatten", {"dense": 48}]
     card = Card(list("abc"), False, layers, Preprocessing(8, 8))
@@ -35,10 +35,7 @@ def content():
         network.conv1.weight[0] = network.conv1.weight[0].abs() * 15
         network.conv2.weight[:, 0] /= 15
         network.output.weight *= 100
-        directions = familiarity.directions(network, network.encoder(torch.tensor(PIXELS).permute(0, 3, 1, 2) / 255))
-        basis = familiarity.fit_basis(directions[:500])
-        judge = familiarity.Familiarity(basis, familiarity.strangeness(directions[500:], basis).quantile(0.9))
-    return export(network, card, PIXELS[:4], {}, judge)[0]
+    return export(network, card, PIXELS[:4], {})[0]
 
 
 def error(changed, original):
@@ -53,7 +50,7 @@ def test_each_attempt_is_as_small_and_more_faithful(content):
     assert all(len(file) < len(content) / 2 for file in files)
 
 
-def test_the_output_layer_and_the_cut_make_up_for_a_change_in_the_embeddings(content):
+def test_the_output_layer_makes_up_for_a_change_in_the_embeddings(content):
     model = onnx.load_from_string(content)
     (bias,) = (tensor for tensor in model.graph.initializer if "dense1.bias" in tensor.name)
     bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) * 0.75, bias.name))
@@ -61,8 +58,19 @@ def test_the_output_layer_and_the_cut_make_up_for_a_change_in_the_embeddings(con
     changed = model.SerializeToString()
     mended = quantize(changed, attempt)
     assert error(mended, content) < error(changed, content) / 2
-    before, after = (OnnxEngine(file)(NEW)["unfamiliar"].mean() for file in (changed, mended))
-    assert before > 0.2 and after == pytest.approx(0.1, abs=0.04)
+
+
+def test_fewer_layers_compute_in_int8_when_familiar_images_would_go_unanswered(run, monkeypatch):
+    def estranged_when_whole(content, attempt):
+        model = onnx.load_from_string(quantize(content, attempt))
+        if attempt.share == 1:
+            store(model, "familiarity.cut", np.array(-1, np.float32))
+        return model.SerializeToString()
+
+    monkeypatch.setattr("cnncli.nn.quantize.quantize", estranged_when_whole)
+    assert cnncli.export(run, int8=True, out="small.onnx").layers_in_int8 == 0.75
+    answers = cnncli.load("small.onnx").predict([picture(1, 700), np.eye(16, dtype=np.uint8) * 255])
+    assert [answer.unfamiliar for answer in answers] == [False, True]
 
 
 class Mixer(nn.Module):

@@ -137,3 +137,10 @@ def test_mistakes_are_refused_and_leave_no_run(teacher, pets):
     ):
         assert problem in cnn("train", *words, status=2).stderr
     assert not list(Path().glob("runs/*/*"))
+
+
+def test_a_spent_budget_asks_the_teacher_little_and_still_ends_beside_it(teacher):
+    own = written(config(folders("new", PETS, first=800), data={"unlabelled": inbox()}, time=1))
+    said = cnn("train", own, "--teacher", teacher)
+    assert "The time allows asking the teacher about" in said.stderr and "0 without a label" in said.stderr
+    assert "images/s" in said.stdout
