@@ -9,6 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 import yaml
@@ -50,6 +51,14 @@ def test_a_run_of_format_1_opens_predicts_and_resumes(quick):
         assert probabilities(cnncli.load(model).predict(picture(0, 0)))[0, 0] == pytest.approx(0.8825, abs=1e-3)
     resumed = cnncli.train(resume=run, overrides={"train.epochs": 3, "data.path": folders("d")})
     assert [line["epoch"] for line in resumed.history] == [1, 2, 3]
+
+
+def test_a_model_of_format_1_reads_deep_images_as_it_did():
+    """The expected values are those of release 0.1.0."""
+    ramp = np.arange(64).reshape(8, 8) / 63
+    images = [*((ramp * top).astype("uint16") for top in (200, 4000, 40_000)), (ramp * 3000.5).astype("float32")]
+    answers = probabilities(cnncli.load(ROOT / "tests/fixtures/format-1").predict(images))
+    assert answers[:, 0] == pytest.approx([0.954876, 0.978784, 0.916206, 0.945645], abs=1e-5)
 
 
 def test_a_wheel_holds_all_that_the_package_needs():

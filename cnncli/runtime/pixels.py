@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,6 +151,12 @@ def _from_raster(raster: Raster, preprocessing: Preprocessing) -> Picture:
     raster = raster.picked(preprocessing.bands, keep_alpha=preprocessing.alpha == "blend")
     if raster.bits == 8 and not preprocessing.levels_apply_to_8_bits:
         return _from_image(raster.to_image(), preprocessing)
+    if preprocessing.whites and preprocessing.levels is None:
+        brightest = max(
+            float(as_floats(strip)[..., : -1 if raster.has_alpha else None].max()) for strip in raster.strips()
+        )
+        white = next((white for white in preprocessing.whites if brightest <= white), brightest)
+        preprocessing = replace(preprocessing, levels=(0.0, white))
     values, alpha = _resized_values(raster, preprocessing)
     values = tones.values_to_srgb(values, raster.full_scale, raster.profile)
     original = Original(raster.bits, raster.full_scale, values)

@@ -22,9 +22,11 @@ class Preprocessing:
     full_scale: float | None = None
     bands: tuple[int, ...] | None = None  # counted from 1
     alpha: str = "blend"  # or "ignore"
+    # Without `levels`, a deep image's white is the first of these that holds it. None: its type's largest value.
+    whites: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("levels", "bands"):  # JSON gives lists
+        for name in ("levels", "bands", "whites"):  # JSON gives lists
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, tuple(value))
 

@@ -12,7 +12,8 @@ def upgrade(metadata: Mapping[str, str]) -> dict[str, str]:
     upgraded, card = dict(metadata), json.loads(metadata[CARD_KEY])
     if card["format"] != 1:
         return upgraded
-    upgraded[CARD_KEY] = json.dumps(card | {"format": FORMAT, "rules": {}})
+    preprocessing = card["preprocessing"] | {"whites": [1, 255, 4095, 65535]}
+    upgraded[CARD_KEY] = json.dumps(card | {"format": FORMAT, "preprocessing": preprocessing, "rules": {}})
     if "position" in upgraded:
         old = json.loads(upgraded.pop("position"))
         names = {"fraction": "progress", "passes": "micro_batches", "tally": "totals", "waited": "epochs_since_best"}

@@ -59,5 +59,6 @@ class PixelOptions(Options):
             alpha=start.alpha if self.alpha == "auto" else self.alpha,
             bands=(self.bands,) if isinstance(self.bands, int) else self.bands or start.bands,
             levels=self.levels or start.levels,
+            whites=None,
             full_scale=None if self.levels else start.full_scale,
         )
