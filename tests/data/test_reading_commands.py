@@ -74,3 +74,12 @@ def test_what_our_own_commands_leave_among_the_images_is_no_class_and_no_example
     shutil.copy("d/cat/0.png", "d/cat/9.png.cnn-partial")  # as a killed --copy-to leaves it
     save(picture(0, 9), "d/unsure (not the class)/9.png")
     assert summary(read()) == {"classes": ("cat", "dog"), "train": 8, "unlabelled": 1}
+
+
+@pytest.mark.parametrize(
+    ("names", "settings"), [(("familiar", "unfamiliar"), {}), (("cat", "dog", "unsorted"), {"labels": "folders"})]
+)
+def test_a_class_may_be_named_like_a_folder_of_leftovers(names, settings):
+    for name in names:
+        save(picture(0, len(name)), f"d/{name}/0.png")
+    assert summary(read(**settings)) == {"classes": names, "train": len(names)}

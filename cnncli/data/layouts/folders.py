@@ -81,6 +81,15 @@ class FolderReader:
     def _is_known(self, folder: Folder) -> bool:
         return canonical(folder.name) in self.known
 
+    def _is_no_class(self, folder: Folder, parent: Folder) -> bool:
+        """`unfamiliar/` holds what a model could not sort, but beside `familiar/` it is a class."""
+        if not (match := _NO_CLASS.fullmatch(folder.name)) or self._is_known(folder):
+            return False
+        has_opposite = any(
+            f"un{other.name}".lower() == folder.name.lower() for other in parent.children if other.images
+        )
+        return bool(match[2]) or not (has_opposite or self.data.labels == "folders")
+
     def _without_paperwork(self, tree: Folder) -> Folder:
         """A repository's `docs/` beside its one folder of classes is no class itself."""
         data = [child for child in tree.children if not _PAPERWORK.fullmatch(child.name) or self._is_known(child)]
@@ -139,7 +148,7 @@ class FolderReader:
         if self._is_known(folder) and not any(map(self._is_known, folder.children)):
             self.evidence.labels.append("the folders")
             return [Sample(path, (canonical(folder.name),), split) for path in folder.all_images()]
-        unsorted = [c for c in folder.children if _NO_CLASS.fullmatch(c.name) and not self._is_known(c)]
+        unsorted = [c for c in folder.children if self._is_no_class(c, folder)]
         classes = [child for child in folder.children if all(child is not other for other in unsorted)]
         rest = _unlabelled((path for child in unsorted for path in child.all_images()), split)
         if len(classes) < 2:
