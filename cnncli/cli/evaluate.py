@@ -27,7 +27,7 @@ def evaluate(
     ] = None,
     model: Model = None,
     split: Annotated[str | None, typer.Option(metavar="NAME", help="train, val or test.")] = None,
-    min_confidence: MinConfidence = 0.0,
+    min_confidence: MinConfidence = None,
     threshold: Threshold = None,
     by_threshold: Annotated[
         list[str] | None, typer.Option(metavar="CLASS", help="Show precision and recall by threshold.")

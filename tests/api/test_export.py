@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import cnn, cnn_json, config, picture, probabilities
+from helpers import cnn, cnn_json, config, folders, picture, probabilities
 from onnx import numpy_helper
 from torch import nn
 
@@ -101,6 +101,7 @@ def test_an_export_answers_by_its_rules_until_its_caller_gives_others(run, form)
     cnn("export", "--model", run, "--out", "strict.onnx", "--min-confidence", 1, "--always-answer", *form)
     model, stranger = cnncli.load("strict.onnx"), np.eye(16, dtype=np.uint8) * 255
     assert model.predict(picture(1, 0))[0].label is None
+    assert cnn_json("evaluate", folders("new", count=2), "--model", "strict.onnx")["accuracy"] == 0
     assert model.predict(picture(1, 0), min_confidence=0)[0].label == "dog"
     assert model.predict(stranger, min_confidence=0)[0].label
     assert model.predict(stranger, always_answer=False)[0].unfamiliar
