@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cnncli.config.data import Data
 from cnncli.config.data.pixels import PixelOptions
+from cnncli.data.cache import cache_folder
 from cnncli.data.manifest import Manifest, Sample
 from cnncli.data.sources import scan
 from cnncli.data.split_names import split_named
@@ -31,6 +32,9 @@ def open_session(data: Data, labels: Path) -> Session:
         raise UserError(f"There are no images in {', '.join(data.paths)}.")
     if any(sample.image is not None for sample in manifest.samples):
         raise UserError("A label file names image files, and this data holds arrays. Save them as images first.")
+    cache = os.path.join(os.path.abspath(cache_folder()), "datasets", "")
+    if any(sample.path.startswith(cache) for sample in manifest.samples):
+        raise UserError("A label file names image files, and these exist only in the cache. Unpack the data first.")
     return new_session(manifest.samples, labels, data, manifest.multi_label or data.task == "multi")
 
 

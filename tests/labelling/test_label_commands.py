@@ -3,6 +3,7 @@
 import csv
 import json
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -20,6 +21,11 @@ from cnncli.labelling.records import Answer
 
 def opened(path="photos", **settings):
     return open_session(Data(path=str(Path(path).absolute()), **settings), Path("labels.csv"))
+
+
+def test_an_archive_is_not_labelled_by_paths_into_the_cache():
+    shutil.make_archive("set", "zip", folders("d"))
+    assert "Unpack the data first" in cnn("label", "set.zip", "--next", 1, status=2).stderr
 
 
 def test_next_gives_the_pages_choice_from_a_file_typed_by_hand(backbone_weights):
