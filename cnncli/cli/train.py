@@ -56,6 +56,8 @@ def train(
     if folds:
         if source is None or start_from or teacher or processes > 1 or machine.rank() is not None:
             raise UserError("--folds takes a config or data, in one process, without --from or --teacher.")
+        if resume and out and out != resume:
+            raise UserError("--resume goes on in the folds' own folder, so it takes no other --out.")
         from cnncli.api.folds import cross_validate
         from cnncli.cli.scores import folds_text
 

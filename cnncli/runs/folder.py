@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cnncli.runtime.errors import UserError
+from cnncli.runtime.seal import is_sealed
 from cnncli.support.files import PARTIAL, move_into, unused_names
 from cnncli.support.text import command
 
@@ -83,6 +84,9 @@ class Run:
     def promote(self) -> None:
         for outdated in (self.onnx_file, self.onnx_file.with_suffix(".int8.onnx")):
             outdated.unlink(missing_ok=True)
+        for name, kind in (("evaluation.html", "report"), ("robustness.png", "chart")):
+            if (page := self.path / name).is_file() and is_sealed(page.read_bytes(), kind, page.suffix):
+                page.unlink()
         move_into(self.staging_folder, self.path)  # by name, so the result comes last
         self.staging_folder.rmdir()
 

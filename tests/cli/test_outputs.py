@@ -146,6 +146,8 @@ def test_a_failed_extension_leaves_the_finished_run_and_can_go_on():
     run = cnncli.train(config(folders("d"), epochs=1, lr=1e-5))
     products = [run.model_file, run.onnx_file, run.result_file, run.report_file]
     before = [file.read_bytes() for file in products]
+    cnn("evaluate", "--report")
+    (run.path / "robustness.png").write_bytes(b"the user's own")
     with at_step(7, crash), pytest.raises(Crash):
         cnncli.train(resume=run, overrides={"train.epochs": 5, "train.lr": 0.01})
     assert [file.read_bytes() for file in products] == before
@@ -153,6 +155,11 @@ def test_a_failed_extension_leaves_the_finished_run_and_can_go_on():
     assert cnncli.train(resume=run).result["epochs"] == 5
     assert all(file.read_bytes() != old for file, old in zip(products, before, strict=True))
     assert "does not match" not in cnn("predict", "d/cat/0.png").stderr
+    assert not (run.path / "evaluation.html").exists() and (run.path / "robustness.png").exists()
+
+
+def test_folds_resume_only_in_their_own_folder():
+    assert "no other --out" in cnn("train", "d", "--folds", 2, "--resume", "a", "--out", "b", status=2).stderr
 
 
 @pytest.mark.parametrize(
