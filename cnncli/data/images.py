@@ -43,10 +43,6 @@ class Decoded(NamedTuple):
     traits: Traits = Traits()
     error: str = ""
 
-    def is_among(self, names: Set[str]) -> bool:
-        """Whether this image has one of these hashes or fingerprints."""
-        return any(getattr(self, name) in names for name in _NAMES)
-
 
 @dataclass(frozen=True)
 class Images:

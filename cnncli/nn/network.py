@@ -7,24 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from cnncli.layers import kinds, stack
-from cnncli.layers.base import Layer, Shape, parse_layer
+from cnncli.layers.base import Layer, Shape
 from cnncli.layers.build import named_modules
 from cnncli.layers.modules import Normalize
 from cnncli.layers.stack import LayerPlan
 from cnncli.nn import backbones
 from cnncli.nn.backbones import Backbone
-from cnncli.runtime.card import Card
 from cnncli.runtime.task import Task
 
 
 def plan_layers(layers: Sequence[Layer], in_shape: Shape, task: Task) -> list[LayerPlan]:
     """Every layer's shapes and cost, a backbone's included. No weights are allocated."""
     return stack.plan(layers, in_shape, task, backbones.measure)
-
-
-def plan_card(card: Card) -> list[LayerPlan]:
-    height, width, channels = card.preprocessing.shape
-    return plan_layers([parse_layer(layer) for layer in card.layers], (channels, height, width), card.task)
 
 
 class Network(nn.Module):
