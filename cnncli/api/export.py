@@ -171,7 +171,7 @@ def _quantized(
     from cnncli.nn.quantize import attempts, quantize
 
     card, (before, unfamiliar_before) = OnnxEngine(content).card, _measure(content, held_out)
-    count = np.clip(_CALIBRATION_BYTES // np.prod(card.preprocessing.shape), *_CALIBRATION_IMAGES)
+    count = int(np.clip(_CALIBRATION_BYTES // np.prod(card.preprocessing.shape), *_CALIBRATION_IMAGES))
     training = _some_pixels([line.path for line in lines if line.split == "train"], card, count)
     for attempt in attempts(content, training):
         after, unfamiliar = _measure(smaller := quantize(content, attempt), held_out)
