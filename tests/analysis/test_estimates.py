@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cnn, cnn_json, config, folders, picture, save, written
+from helpers import BACKBONE, cnn, cnn_json, config, folders, picture, save, written
 from related_helpers import relatives, scene, scene_of, shots
 from scipy.stats import binomtest
 
@@ -182,6 +182,17 @@ def test_compare_pairs_the_answers_on_images_that_neither_model_saw(run, pets):
     assert "no clear difference" in cnn("compare", run, run).stdout
     assert "new to both" in cnn("compare", run, other, "swapped", status=2).stderr
     assert np.isclose(cnncli.compare(other, run).difference.value, 12 / 17)
+
+
+def test_heads_without_a_test_split_are_compared_by_their_out_of_fold_answers(backbone_weights):
+    shots("d", range(16), count=2, kind="cropped")
+    values = {"data": {"path": "d", "size": 32}, "model": [{"pretrained": BACKBONE}], "train": {"finetune": "frozen"}}
+    runs = [cnncli.train(values, overrides={"train.seed": seed}, quiet=True) for seed in range(2)]
+    found = cnn_json("compare", *runs)
+    assert [run.result["estimate"]["source"] for run in runs] == ["out_of_fold"] * 2
+    assert 24 <= found["images"] == 2 * found["groups"]
+    assert found["a"]["interval"][0] < 0.5 < found["a"]["interval"][1]  # the model itself knows them all by heart
+    assert cnn_json("evaluate", "--model", runs[0])["accuracy"] == runs[0].result["val"]["accuracy"]
 
 
 def test_results_show_briefly_and_as_escaped_tables_in_notebooks(run):
