@@ -81,7 +81,7 @@ def _as_recorded(
     if answers and (evaluation.split != "val" or answers.includes_val):
         is_found, places = answers.find(found["hash"])
         if is_found.all():
-            outputs, notes = {PROBABILITIES: answers.probabilities[places]}, (OUT_OF_FOLD_NOTE,)
+            outputs, notes = outputs | {PROBABILITIES: answers.probabilities[places]}, (OUT_OF_FOLD_NOTE,)
             groups, learnt = (groups, ("train",)) if evaluation.split == "val" else (groups.forgetting(), ())
     is_learnt = np.isin(fingerprints, fingerprints[[line.split in learnt for line in lines]])
     groups = groups.knowing(is_learnt).take(rows)

@@ -86,7 +86,7 @@ def _held_out(models: list[Model]) -> tuple[str, list[Sample], bool]:
     for name, hashes in splits.items():
         if hashes:
             chosen = [line for line in lines if line.hash in hashes]
-            return name, [line.sample(models[0].card.multi_label) for line in chosen], name == "out-of-fold"
+            return name, [line.sample(models[0].card.multi_label) for line in chosen], name != "test"
     raise UserError("Neither model has a run with held-out images. Name some: cnn compare RUN RUN DATA.")
 
 

@@ -52,6 +52,8 @@ def evaluate(
         raise UserError("--set says how to read DATA, and none is given.")
     elif not (lines := read_split(found.run) if found.run else []):
         raise UserError(f"{found.file} has no run's split.csv beside it. Name the images: cnn evaluate DATA.")
+    elif found.run and not loading.load_config(found.run.config_file).data.paths:
+        raise UserError(f"{found.run} was trained on data in memory. Give the images to score, or read its `result`.")
     else:
         name, samples = _pick([line.sample(found.card.multi_label) for line in lines], split, str(found.run))
     look = changes.get("data.related", True) not in (False, "false")
@@ -94,7 +96,7 @@ def samples_in(data: DataSource, model: Model, changes: Changes, split: str | No
     is_whole = all(sample.split == "train" for sample in samples)
     if is_whole and not split:
         return split_named(Path(name).name) or name, samples
-    if is_whole and model.run and (lines := read_split(model.run)):
+    if is_whole and not is_in_memory and model.run and (lines := read_split(model.run)):
         splits = {line.path: line.split for line in lines}  # the data has no splits but those that the run drew
         samples = [sample._replace(split=splits[sample.path]) for sample in samples if sample.path in splits]
     return _pick(samples, split, name)

@@ -12,9 +12,9 @@ from cnncli.runs.folder import Run
 from cnncli.runs.split_file import SEEN, read_split, splits_by_content
 
 
-def read_lineage(run: Run) -> np.ndarray:
-    """All that the run's model has learnt from."""
-    splits = learnt_splits(run)
+def read_lineage(run: Run, with_head: bool = True) -> np.ndarray:
+    """All that the run's model has learnt from. Only a fitted head learns validation images."""
+    splits = learnt_splits(run) if with_head else ("train",)
     own = np.concatenate(list((read_arrays(run.path / SEEN, *splits) or {"train": _from_split_file(run)}).values()))
     ancestors = read_ancestors(run)
     return np.concatenate([own, ancestors[~are_among(ancestors, own)]]) if len(ancestors) else own
@@ -34,9 +34,9 @@ def read_ancestors(run: Run) -> np.ndarray:
     return np.concatenate(found)
 
 
-def read_earlier(run: Run, classes: list[str], is_resumed: bool) -> Earlier:
+def read_earlier(run: Run, classes: list[str], is_resumed: bool, with_head: bool = True) -> Earlier:
     """What a `run` with these `classes` hands on: to itself if it `is_resumed`, else to a run that grows from it."""
-    ancestors = read_ancestors(run) if is_resumed else read_lineage(run)
+    ancestors = read_ancestors(run) if is_resumed else read_lineage(run, with_head)
     return Earlier(classes, splits_by_content(read_split(run)), ancestors, is_resumed)
 
 

@@ -94,9 +94,10 @@ class Setup(Generic[Kind]):
 def resolve(source: ConfigSource | None, changes: Changes, device: str = "auto") -> Setup[Config]:
     """The settings of a config or of a run; for data, the automatic choice. No `source` means the teacher's data."""
     if source is not None and loading.is_config(source):
-        return _validated(_with_teachers_data(loading.read(source, changes)))
+        return _validated(_with_teachers_data(_with_steps(loading.read(source, changes), changes)))
     if isinstance(source, str | os.PathLike) and (run := Run(Path(source))).exists:
-        return _validated_from_run(run, _with_teachers_data(loading.read(run.config_file, changes)))
+        document = _with_steps(loading.read(run.config_file, changes), changes)
+        return _validated_from_run(run, _with_teachers_data(document))
     return chosen_for(data_only(source, changes), changes, device)[0]
 
 
@@ -154,7 +155,7 @@ def grown_from(earlier: Run, source: ConfigSource | None, changes: Changes) -> S
     if not changes.get("train.teacher", teacher):
         document.values["data"].pop("unlabelled", None)
     changes = changes if source is None else {"data.path": source, **changes}
-    return _validated_from_run(earlier, _with_teachers_data(loading.override(document, changes)))
+    return _validated_from_run(earlier, _with_teachers_data(_with_steps(loading.override(document, changes), changes)))
 
 
 def resumed(run: Run, source: ConfigSource | None, changes: Changes) -> Setup[Config]:
@@ -212,6 +213,14 @@ def _with_backbone_of(stored: Config, config: Config) -> Config:
     if not (config.backbone and stored.backbone):
         return config
     return config.model_copy(update={"model": [config.backbone.settled_as(stored.backbone), *config.model[1:]]})
+
+
+def _with_steps(document: Document, changes: Changes) -> Document:
+    """A frozen run's config holds `epochs: 0`. Changes that call for gradient steps leave the epochs open again."""
+    train, needs_steps = document.values.get("train"), any(k.startswith(("augment", "train.finetune")) for k in changes)
+    if needs_steps and "train.epochs" not in changes and isinstance(train, dict) and str(train.get("epochs")) == "0":
+        del train["epochs"]
+    return document
 
 
 def _require_model(run: Run, option: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset, Earlier, prepare
 from cnncli.data.manifest import Manifest
+from cnncli.layers import kinds
 from cnncli.layers.options import ConfigError
 from cnncli.runs.folder import Run
 from cnncli.runs.lineage import read_earlier
@@ -29,7 +30,9 @@ def dataset_for(
     earlier, card = Earlier(), resumed or group.from_main(lambda: parent.card if parent else None)
     if card:
         classes, source = card.classes, Run(parent.folder) if parent and not resumed else run
-        earlier = group.from_main(lambda: read_earlier(source, classes, is_resumed=bool(resumed)))
+        # A linear head on a backbone is fitted from nothing, and so owes nothing to the parent's.
+        refits = config.backbone and all(isinstance(layer, kinds.Dropout | kinds.Output) for layer in config.model[1:])
+        earlier = group.from_main(lambda: read_earlier(source, classes, bool(resumed), with_head=not refits))
     if config.train.teacher and not resumed:
         teachers_card, earlier = group.from_main(lambda: inherited(config, manifest, earlier))
         card = card or teachers_card

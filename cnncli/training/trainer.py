@@ -34,6 +34,8 @@ def starting_state(plan: RunPlan, checkpoint: Checkpoint | None) -> TrainState:
     fresh = TrainState(planned_epochs=plan.epochs, planned_seconds=train.time)
     state = checkpoint.state if checkpoint else fresh
     if (state.planned_epochs, state.planned_seconds) != (plan.epochs, train.time):
+        if not (plan.epochs or state.epoch):
+            raise UserError("This run fits only a head, so it cannot use more time. Give `cnn train DATA` the budget.")
         if plan.epochs <= state.epoch:
             raise UserError(f"The run has done {counted(state.epoch, 'epoch')}. To go on, set train.epochs above that.")
         reset = {"planned_epochs", "planned_seconds", "progress", "stopped_early", "epochs_since_best", "seconds"}

@@ -38,6 +38,14 @@ def on(data, **options):
     return values | {"data": values["data"] | {"path": data}}
 
 
+def test_a_run_on_arrays_does_not_guess_its_splits_from_their_order():
+    run = cnncli.train(on((IMAGES, LABELS), epochs=1))
+    with pytest.raises(UserError, match="no val split"):
+        cnncli.evaluate((IMAGES[::-1], LABELS[::-1]), model=run, split="val")
+    with pytest.raises(UserError, match="data in memory"):
+        cnncli.evaluate(model=run)
+
+
 @pytest.mark.parametrize(
     "data",
     [

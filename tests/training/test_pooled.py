@@ -2,7 +2,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BACKBONE, Crash, at_step, crash, folders, last_weights, picture, probabilities, same_weights, save
+from helpers import (
+    BACKBONE,
+    Crash,
+    at_step,
+    config,
+    crash,
+    folders,
+    last_weights,
+    picture,
+    probabilities,
+    same_weights,
+    save,
+)
 from safetensors.numpy import load_file
 
 import cnncli
@@ -44,6 +56,28 @@ def test_a_run_extended_by_epochs_forgets_the_validation_images_that_must_choose
     extended = cnncli.train(resume=run, overrides={"train.epochs": 1})
     answers = read_answers(extended)
     assert (answers.includes_val, len(answers.hashes), len(extended.history)) == (False, 22, 2)
+
+
+@pytest.mark.parametrize("change", [{"train.finetune": "full"}, {"augment.flip": "horizontal"}])
+def test_a_frozen_run_is_fine_tuned_by_one_setting_and_scored_on_images_that_it_has_not_learnt(change):
+    parent = cnncli.train(pooled(folders("photos")))
+    assert read_answers(parent).includes_val
+    child = cnncli.train(start_from=parent, overrides=change)
+    assert len(child.history) > 1 and not read_answers(child).includes_val
+    assert child.result["val"]["seen_in_training"] == 0
+    assert cnncli.evaluate(model=child, split="train").to_json()["seen_in_training"] == 22
+    assert len(cnncli.train(parent.config_file, overrides=change).history) > 1
+
+
+def test_a_frozen_run_says_why_it_takes_no_more_time():
+    with pytest.raises(cnncli.UserError, match="fits only a head"):
+        cnncli.train(resume=cnncli.train(pooled(folders("photos"))), time=60)
+
+
+def test_a_run_that_learnt_its_validation_images_is_compared_with_a_stack_by_its_fair_answers():
+    frozen, stack = cnncli.train(pooled(folders("photos"))), cnncli.train(config("photos", epochs=1))
+    compared = cnncli.compare(frozen, stack).to_json()
+    assert (compared["images"], compared["a"]["accuracy"]) == (2, frozen.result["val"]["accuracy"])
 
 
 def test_a_users_own_validation_images_are_never_fitted_on():
