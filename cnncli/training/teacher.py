@@ -10,28 +10,34 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from cnncli.config.loading import load_config
 from cnncli.config.schema import Config
 from cnncli.data.dataset import Dataset, Earlier, training_task
 from cnncli.data.images import load_images
-from cnncli.data.manifest import SPLITS, Manifest
+from cnncli.data.manifest import SPLITS, Manifest, encode
 from cnncli.data.signatures import are_among
 from cnncli.data.unlabelled import unlabelled_samples, with_unlabelled
 from cnncli.layers.options import ConfigError
 from cnncli.nn.features import Extractor
 from cnncli.nn.losses import SOFTENING, loss_for
+from cnncli.nn.network import Network
 from cnncli.runs.answers import Answers, read_answers, write_answers
 from cnncli.runs.folder import Run
-from cnncli.runs.lineage import read_earlier
+from cnncli.runs.lineage import learnt_splits, read_earlier
 from cnncli.runs.model import Model
 from cnncli.runtime.card import Card
 from cnncli.runtime.errors import UserError, listed
 from cnncli.runtime.parallel import batched
+from cnncli.runtime.task import Task
 from cnncli.support.progress import log
 from cnncli.support.text import counted
 from cnncli.training import side_by_side
 from cnncli.training.batches import BatchLoader
+from cnncli.training.blend import Evidence, fit_blend
+from cnncli.training.candidates import candidates_for
 from cnncli.training.distributed import ProcessGroup
 from cnncli.training.schedule import Clock
+from cnncli.training.transfer import set_output
 
 TEACHER_ANSWERS = "teacher.npz"
 
@@ -62,6 +68,8 @@ def inherited(config: Config, manifest: Manifest, earlier: Earlier) -> tuple[Car
     Refuses a `manifest` that the teacher of this `config` cannot answer for.
     """
     teacher, task = _teacher(config), training_task(manifest)
+    if not teacher.layers:
+        raise UserError(f"{teacher.folder} holds a user's own module, and so cannot be a teacher.")
     if config.data.fold:
         raise ConfigError(
             "has been trained on the folds' test images, so their scores would flatter.", "train", "teacher"
@@ -74,7 +82,7 @@ def inherited(config: Config, manifest: Manifest, earlier: Earlier) -> tuple[Car
         raise UserError(
             f"The teacher does not know {listed(unknown)}. Grow it first: cnn train DATA --from {teacher.folder}"
         )
-    own = read_earlier(Run(teacher.folder), teacher.classes, is_resumed=False)
+    own = read_earlier(Run(teacher.folder), teacher.classes, is_resumed=False, with_head=not _needs_new_head(config))
     return teacher.card, Earlier(
         list(dict.fromkeys([*(name for name in earlier.classes if name in own.classes), *own.classes])),
         {split: {*own.splits[split], *earlier.splits.get(split, ())} for split in SPLITS},
@@ -91,7 +99,8 @@ def lessons_for(
 
     def answers_of_run() -> Answers:
         if not is_resumed:
-            write_answers(run, _ask(_teacher(config), pool, rows, clock, group.device), TEACHER_ANSWERS)
+            labelled = dataset.rows["train"] if _needs_new_head(config) else None
+            write_answers(run, _ask(_teacher(config), pool, rows, labelled, clock, group.device), TEACHER_ANSWERS)
         if not (stored := read_answers(run, TEACHER_ANSWERS)):
             raise UserError(f"{run} has lost {TEACHER_ANSWERS}. Go on from its model with `cnn train --from {run}`.")
         return stored
@@ -121,9 +130,28 @@ def _teacher(config: Config) -> Model:
     return Model.of_run(Run(Path(config.train.teacher)), "cpu")
 
 
-@torch.no_grad()
-def _ask(teacher: Model, pool: Dataset, rows: np.ndarray, clock: Clock, device: torch.device) -> Answers:
-    """The teacher's softened probabilities for these rows, or for the first of them if time is short."""
+def _needs_new_head(config: Config) -> bool:
+    """Whether the teacher's head has learnt the student's validation images, and so would give them away."""
+    teacher = Run(_teacher(config).folder)
+    return "val" in learnt_splits(teacher) and load_config(teacher.config_file).data.paths == config.data.paths
+
+
+def _fit_head_anew(network: Network, extractor: Extractor, pool: Dataset, rows: np.ndarray, task: Task) -> None:
+    """Give the teacher's `network`, for its `task`, a head that has learnt only these rows."""
+    features = torch.tensor(extractor.features(rows))
+    targets = encode([pool.samples[row] for row in rows], task)
+    evidence = Evidence(features, targets, pool.group_id[rows], features[:0], rows[:0])
+    blend = fit_blend(evidence, candidates_for(network.backbone), loss_for(task))
+    set_output(network.head, blend.weight, blend.bias)
+
+
+def _ask(
+    teacher: Model, pool: Dataset, rows: np.ndarray, labelled: np.ndarray | None, clock: Clock, device: torch.device
+) -> Answers:
+    """The teacher's softened probabilities for these rows, or for the first of them if time is short.
+
+    Given `labelled` rows, a head that is fitted on those answers in place of its own.
+    """
     network, images = teacher.network, load_images(pool.images.sources, teacher.card.preprocessing)
     rows = np.setdiff1d(rows, list(images.errors), assume_unique=True)
     if not len(rows):
@@ -138,9 +166,13 @@ def _ask(teacher: Model, pool: Dataset, rows: np.ndarray, clock: Clock, device: 
         if not is_affordable.all():
             log.warning(f"The time allows asking the teacher about {is_affordable.sum():,} of {len(rows):,} images.")
         rows = rows[is_affordable]
-    head, loss, parts = network.head.to(device).eval(), loss_for(teacher.card.task), []
+    temperature = teacher.card.temperature
+    if labelled is not None:
+        _fit_head_anew(network, extractor, pool, np.intersect1d(labelled, rows), teacher.card.task)
+        temperature = 1.0  # a blend is calibrated
+    head, loss, parts = network.head.to(device).eval().requires_grad_(False), loss_for(teacher.card.task), []
     for part in batched(rows, _ANSWERED_TOGETHER):
         logits = head(torch.tensor(extractor.features(np.array(part)), device=device))
-        parts.append(loss.probabilities(logits, SOFTENING * teacher.card.temperature).cpu().numpy())
+        parts.append(loss.probabilities(logits, SOFTENING * temperature).cpu().numpy())
     columns = [teacher.classes.index(name) for name in pool.classes]
     return Answers(pool.images.facts["hash"][rows], np.concatenate(parts)[:, columns])

@@ -182,12 +182,12 @@ def _fit_head(plan: RunPlan, network: Network, features: Features, dataset: Data
     elif is_graded or candidates:
         evidence = _evidence(train, features.copies, dataset.group_id[rows], rows)
         probe = fit_probe(evidence, is_checked, candidates, loss, network.output.out_features, settings.seed)
-        _set_output(head, probe.weight, probe.bias)
+        set_output(head, probe.weight, probe.bias)
     else:
         units, held_out = network.output.out_features, val or None
         is_wide = units > MOST_CLASSES_TO_SEARCH and not plan.card.multi_label
         fit = fit_discriminant(train, loss, held_out) if is_wide else fit_linear(train, loss, units, held_out)
-        _set_output(head, fit.weight, fit.bias)
+        set_output(head, fit.weight, fit.bias)
     network.head.load_state_dict(head.state_dict())
     with torch.no_grad():
         val_logits = head(val.features) if val else None
@@ -222,7 +222,7 @@ def _is_checked(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
     return np.array([dataset.samples[row].origin is not Origin.MODEL for row in rows], bool)
 
 
-def _set_output(head: nn.Sequential, weight: Tensor, bias: Tensor) -> None:
+def set_output(head: nn.Sequential, weight: Tensor, bias: Tensor) -> None:
     output = head.get_submodule("output")
     if len(bias) > len(output.get_parameter("bias")):  # one logistic unit is the difference of two classes' logits
         weight, bias = weight[1:] - weight[:1], bias[1:] - bias[:1]

@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 
 import cnncli
 from cnncli.config.loading import load_config
+from cnncli.nn.store import save_model
 from cnncli.runs.answers import read_answers
 
 pytestmark = pytest.mark.usefixtures("quick", "backbone_weights")
@@ -78,6 +79,28 @@ def test_a_run_that_learnt_its_validation_images_is_compared_with_a_stack_by_its
     frozen, stack = cnncli.train(pooled(folders("photos"))), cnncli.train(config("photos", epochs=1))
     compared = cnncli.compare(frozen, stack).to_json()
     assert (compared["images"], compared["a"]["accuracy"]) == (2, frozen.result["val"]["accuracy"])
+
+
+def test_a_student_learns_nothing_of_the_validation_images_from_a_teacher_that_has():
+    def answers():
+        student = cnncli.train(config("photos", epochs=1), teacher=teacher)
+        assert student.result["val"]["seen_in_training"] == 0 and student.result["distillation"]["is_fair"]
+        return read_answers(student, "teacher.npz").probabilities
+
+    teacher = cnncli.train(pooled(folders("photos"), data={"val": 0.25}))
+    assert read_answers(teacher).includes_val
+    own, model = answers(), cnncli.load(teacher)
+    assert own.argmax(1).tolist() == [0] * 9 + [1] * 9
+    model.network.output.weight.data.neg_()  # the head that has learnt them must play no part
+    save_model(teacher.model_file, model.network, model.card)
+    np.testing.assert_allclose(own, answers(), atol=1e-5)
+
+
+def test_int8_of_a_head_that_learnt_every_image_is_judged_by_fair_answers():
+    for number in range(60):  # labels that can only be memorised
+        save(picture(0, number), Path("noise", "ab"[number % 2], f"{number}.png"))
+    run = cnncli.train(pooled("noise", data={"val": 0.5}))
+    assert cnncli.export(run, int8=True, max_drop=100).fp32.score == run.result["val"]["accuracy"]
 
 
 def test_a_users_own_validation_images_are_never_fitted_on():
