@@ -12,19 +12,22 @@ from PIL import Image
 
 from cnncli import runtime
 from cnncli.analysis.evaluate import score_samples
+from cnncli.config.loading import load_config
 from cnncli.data.images import decode_all
 from cnncli.data.tree import find_images
+from cnncli.runs.answers import Answers, read_answers
 from cnncli.runs.folder import Run
 from cnncli.runs.lineage import learnt_splits
 from cnncli.runs.model import Model, ModelSource, find_model, onnx_output
 from cnncli.runs.speed import Measured, images_per_second
 from cnncli.runs.split_file import Line, read_split
 from cnncli.runtime.card import Card, StoredRules
-from cnncli.runtime.engine import UNFAMILIAR, OnnxEngine
+from cnncli.runtime.engine import PROBABILITIES, UNFAMILIAR, OnnxEngine
 from cnncli.runtime.errors import CnnError, UserError
 from cnncli.runtime.predictor import Predictor
 from cnncli.runtime.seal import ONNX_KEY
 from cnncli.runtime.task import Thresholds
+from cnncli.scoring.evaluation import Evaluation
 from cnncli.support import files
 from cnncli.support.outputs import Output, protecting_inputs
 from cnncli.support.progress import log
@@ -70,7 +73,7 @@ PathLike = str | os.PathLike[str]
 @dataclass(frozen=True)
 class Exported:
     path: Path
-    difference: float | None  # the largest in any probability between fp32 and torch; None for a user's module
+    difference: float | None  # the largest in any probability between fp32 and torch; None if not checked anew
     checked_images: int
     fp32: Measured | None = None  # these four only for int8
     int8: Measured | None = None
@@ -115,22 +118,26 @@ def export(
     held_out = _held_out(found.run, lines) if found.run else []
     if int8 and not held_out:
         raise UserError("--int8 needs the model's run, with validation images to measure the loss on.")
+    is_in_memory = bool(found.run and not load_config(found.run.config_file).data.paths)
+    if int8 and is_in_memory:
+        raise UserError(
+            f"--int8 needs the run's image files, and {found.run} was trained on data in memory."
+        )
+    if images is not None and not isinstance(images, str | os.PathLike):
+        raise UserError("`images` names a folder of images to check on. Without it, the run's own check is kept.")
     paths = (
         list(islice(find_images([os.fspath(images)]), 1000)) if images else [line.path for line in held_out or lines]
     )
-    if found.is_onnx or found.layers:
+    if found.is_onnx or (found.layers and (images or not is_in_memory)):
         pixels = _some_pixels(paths, found.card, _CHECK_IMAGES)
         content, difference = found.to_onnx(pixels, is_exact=not int8, rules=rules)
         result = Exported(target.path, difference, len(pixels))
     else:
         content, result = _runs_own_export(found, not int8, rules), Exported(target.path, None, 0)
     if int8:
-        if found.run and held_out[0].split in learnt_splits(found.run):
-            log.warning(
-                "The model has learnt its validation images, so int8 may lose more on new ones than shows here."
-            )
+        fair = read_answers(found.run) if found.run and held_out[0].split in learnt_splits(found.run) else None
         allowed = max(1.0, 100 / len(held_out)) if max_drop is None else max_drop
-        content, result = _quantized(content, result, lines, held_out, allowed)
+        content, result = _quantized(content, result, lines, held_out, fair, allowed)
     if bundle:
         _write_bundle(target, content)
     else:
@@ -154,27 +161,48 @@ def _held_out(run: Run, lines: list[Line]) -> list[Line]:
 
 
 def _runs_own_export(model: Model, is_exact: bool, rules: StoredRules | None) -> bytes:
-    """A user's module cannot be built again, so this is the file that was checked when its training ended."""
+    """The file that was checked when training ended: a user's module cannot be built again, nor arrays read again."""
     from cnncli.nn.onnx_edits import with_metadata
 
     engine = model.engine
-    assert isinstance(engine, OnnxEngine)
+    if not isinstance(engine, OnnxEngine):
+        raise UserError("An export is checked on real images, and the run's are not at hand. Name some in --images.")
     kept = {key: value for key, value in engine.metadata.items() if key != ONNX_KEY and is_exact and not rules}
     card = replace(model.card, rules=rules or model.card.rules)
     return with_metadata(Path(engine.name).read_bytes(), kept | card.to_metadata())
 
 
 def _quantized(
-    content: bytes, result: Exported, lines: list[Line], held_out: list[Line], max_drop: float
+    content: bytes, result: Exported, lines: list[Line], held_out: list[Line], fair: Answers | None, max_drop: float
 ) -> tuple[bytes, Exported]:
-    """The fastest 8-bit model that loses no more than `max_drop` on the `held_out` images."""
+    """The fastest 8-bit model that loses no more than `max_drop` on the `held_out` images.
+
+    If the model went on to learn those, it is too sure of them to show a loss. Then its `fair` answers are scored,
+    each moved as far as rounding moves the model's own.
+    """
     from cnncli.nn.quantize import attempts, quantize
 
-    card, (before, unfamiliar_before) = OnnxEngine(content).card, _measure(content, held_out)
+    exact = _answers(engine := OnnxEngine(content), held_out)
+    card, hashes = engine.card, {line.path: line.hash for line in held_out}
+
+    def measure(content: bytes, found: Evaluation | None = None) -> tuple[Measured, int]:
+        """A model's figures, and how many images it calls unfamiliar."""
+        engine = OnnxEngine(content)
+        found = found or _answers(engine, held_out)
+        unfamiliar = int(np.sum(found.outputs.get(UNFAMILIAR, 0)))
+        if fair:
+            rows = fair.find(np.array([hashes[sample.path] for sample in found.samples], "S32"))[1]
+            moved = _moved(fair.probabilities[rows], exact.probabilities, found.probabilities, card.multi_label)
+            found = replace(found, outputs={PROBABILITIES: moved})
+        return Measured(
+            len(content), images_per_second(engine, card.preprocessing.shape), found.scores.main
+        ), unfamiliar
+
+    before, unfamiliar_before = measure(content, exact)
     count = int(np.clip(_CALIBRATION_BYTES // np.prod(card.preprocessing.shape), *_CALIBRATION_IMAGES))
     training = _some_pixels([line.path for line in lines if line.split == "train"], card, count)
     for attempt in attempts(content, training):
-        after, unfamiliar = _measure(smaller := quantize(content, attempt), held_out)
+        after, unfamiliar = measure(smaller := quantize(content, attempt))
         drop = 100 * (before.score - after.score)
         withheld = 100 * (unfamiliar - unfamiliar_before) / len(held_out)
         if max(drop, withheld) <= max_drop + 1e-9:
@@ -214,13 +242,16 @@ def _some_pixels(paths: list[str], card: Card, count: int) -> np.ndarray:
     return np.stack(found)
 
 
-def _measure(content: bytes, lines: list[Line]) -> tuple[Measured, int]:
-    """A model's figures on the images of these `lines`, and how many it calls unfamiliar."""
-    engine = OnnxEngine(content)
+def _answers(engine: OnnxEngine, lines: list[Line]) -> Evaluation:
     evaluation = score_samples(Predictor(engine), [line.sample(engine.card.multi_label) for line in lines], "val")
-    score = replace(evaluation, rules=None).scores.main  # whatever rules the file stores
-    speed = images_per_second(engine, engine.card.preprocessing.shape)
-    return Measured(len(content), speed, score), int(np.sum(evaluation.outputs.get(UNFAMILIAR, 0)))
+    return replace(evaluation, rules=None)  # whatever rules the file stores
+
+
+def _moved(start: np.ndarray, before: np.ndarray, after: np.ndarray, multi_label: bool) -> np.ndarray:
+    """The probabilities `start`, after the change of logits that turns `before` into `after`."""
+    start, before, after = (part.astype(float).clip(1e-30, 1 - 1e-7) for part in (start, before, after))
+    yes, no = start * after / before, (1 - start) * (1 - after) / (1 - before)
+    return yes / (yes + no if multi_label else yes.sum(axis=1, keepdims=True))
 
 
 def _write_bundle(model: Output, content: bytes) -> None:

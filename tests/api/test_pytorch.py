@@ -46,6 +46,14 @@ def test_a_run_on_arrays_does_not_guess_its_splits_from_their_order():
         cnncli.evaluate(model=run)
 
 
+def test_a_run_on_arrays_is_bundled_without_image_files():
+    run = cnncli.train(on((IMAGES, LABELS), epochs=1))
+    bundled = cnncli.load(cnncli.export(run, bundle="service").path)
+    assert np.array_equal(*(probabilities(model.predict(IMAGES)) for model in (bundled, cnncli.load(run))))
+    with pytest.raises(UserError, match="data in memory"):
+        cnncli.export(run, int8=True)
+
+
 @pytest.mark.parametrize(
     "data",
     [
