@@ -120,9 +120,7 @@ def export(
         raise UserError("--int8 needs the model's run, with validation images to measure the loss on.")
     is_in_memory = bool(found.run and not load_config(found.run.config_file).data.paths)
     if int8 and is_in_memory:
-        raise UserError(
-            f"--int8 needs the run's image files, and {found.run} was trained on data in memory."
-        )
+        raise UserError(f"--int8 needs the run's image files, and {found.run} was trained on data in memory.")
     if images is not None and not isinstance(images, str | os.PathLike):
         raise UserError("`images` names a folder of images to check on. Without it, the run's own check is kept.")
     paths = (
