@@ -49,7 +49,8 @@ class Progress:
         self.first, self.started = done, time.monotonic()
         self.last_line = self.started if is_wanted else float("inf")
         self.bar = None
-        if is_wanted and log.isEnabledFor(logging.INFO) and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        is_watched = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+        if is_wanted and log.isEnabledFor(logging.INFO) and is_watched:
             from tqdm import tqdm
 
             self.bar = tqdm(
