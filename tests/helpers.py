@@ -106,7 +106,7 @@ def after_each_update(act):
     numbers = itertools.count(1)
 
     def hook(optimizer, *_):
-        if isinstance(optimizer, torch.optim.SGD | torch.optim.Adam):
+        if isinstance(optimizer, torch.optim.SGD | torch.optim.Adam | torch.optim.RMSprop):
             act(optimizer, next(numbers))
 
     with register_optimizer_step_post_hook(hook):

@@ -17,6 +17,12 @@ from cnncli.nn.sparse import ConvPool, accelerated
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
 
 
+@pytest.fixture(scope="module", autouse=True)
+def same_threads():
+    """Started by a bare `ConvPool`, Numba would resize torch's threads, and later tests would round differently."""
+    accelerated(nn.Sequential(), is_bf16=False)
+
+
 def both(plain, inputs, is_bf16=False):
     """The outputs and all gradients, in plain torch and through a ConvPool."""
     results = []
