@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
@@ -183,7 +184,8 @@ def _repays_sparse_backward(plan: RunPlan, network: Network, images: int) -> boo
     """By a fixed rule, so that runs repeat. A short run should not wait for Numba to load or compile."""
     train, work = plan.config.train, plan.epochs * images * sum(layer.multiply_adds for layer in network.layers)
     suits = (
-        network.device.type == "cpu"
+        sys.platform == "linux"  # under Wine torch has crashed beside these kernels, and macOS is untried
+        and network.device.type == "cpu"
         and not network.has_backbone
         and plan.precision != "fp16"
         and train.compile != "always"

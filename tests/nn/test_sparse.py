@@ -12,6 +12,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import cnncli
+
+if sys.platform != "linux":
+    pytest.skip("the sparse backward pass is used on Linux alone", allow_module_level=True)
+
 from cnncli.nn.sparse import ConvPool, accelerated
 
 pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))  # noqa: E731
