@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from platform_helpers import IS_WINE
 from playwright.sync_api import expect, sync_playwright
 
 _OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -15,6 +16,8 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="module")
 def browser():
+    if IS_WINE:
+        pytest.skip("Playwright does not start under Wine")
     with sync_playwright() as playwright:
         names = ("chromium", "chromium-browser", "google-chrome", playwright.chromium.executable_path)
         if not (program := next(filter(None, map(shutil.which, names)), None)):
