@@ -17,8 +17,10 @@ from cnncli.cli.options import (
 )
 from cnncli.cli.printing import say, say_json
 from cnncli.runtime.errors import UserError
+from cnncli.runtime.seal import CSV_KIND
 from cnncli.support.outputs import Output, write_all
 from cnncli.support.progress import log
+from cnncli.support.text import csv_line
 
 
 def evaluate(
@@ -72,7 +74,8 @@ def evaluate(
 
         fields["robustness"] = found = measure(result, opened, tta)
         contents[chart], text = found.chart(), f"{text}\n\n{scores.robustness_text(found)}"
-    contents |= ({page: report_page(opened, result)} if page else {}) | ({rows: result.to_csv()} if rows else {})
+    contents |= {page: report_page(opened, result)} if page else {}
+    contents |= {rows: _with_room_for_seal(result.rows())} if rows else {}
     write_all(contents)
     written = {output.kind: output.path for output in contents}
     if form is Format.json:
@@ -95,13 +98,11 @@ def _outputs(
     return (
         Output(page, "report", force, (".html", ".htm")) if report else None,
         Output(chart, "chart", force, (".png",)) if robustness else None,
-        Output(csv, "csv", force, recognize=_is_rows_file) if csv else None,
+        Output(csv, CSV_KIND, force) if csv else None,
     )
 
 
-def _is_rows_file(content: bytes) -> bool:
-    """By its header. A spreadsheet that saved it again has changed the ends of its lines."""
-    header = content.partition(b"\n")[0]
-    return header.startswith(b"path,label,predicted,correct,seen_in_training,") and header.endswith(
-        (b",error", b",counted,group")
-    )
+def _with_room_for_seal(table: list[list[object]]) -> str:
+    """CSV with one more column, which is empty until the seal completes its last cell."""
+    header, *rows = table
+    return "".join(map(csv_line, [[*header, "checksum"], *([*row, ""] for row in rows)])).removesuffix("\n")

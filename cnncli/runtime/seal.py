@@ -3,6 +3,7 @@
 import zlib
 
 ONNX_KEY, ONNX_KIND = "crc32", "model"
+CSV_KIND = "csv"
 
 
 def _as_onnx_metadata(text: bytes) -> bytes:
@@ -16,6 +17,8 @@ def seal(content: bytes | memoryview, kind: str, suffix: str) -> bytes:
     text = f"cnn {kind} {zlib.crc32(content):08x}".encode()
     if suffix.lower() == ".onnx":
         return _as_onnx_metadata(text)
+    if kind == CSV_KIND:  # it has no comments, so the seal is its last cell
+        return text + b"\n"
     return (b"<!-- %s -->\n" if suffix.lower() in (".html", ".htm", ".svg") else b"# %s\n") % text
 
 

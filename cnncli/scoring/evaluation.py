@@ -290,19 +290,22 @@ class Evaluation(Displayed):
             found["per_group"] = {name: vars(figures) for name, figures in self.per_group.items()}
         return found
 
-    def to_csv(self) -> str:
+    def rows(self) -> list[list[object]]:
+        """A table with a header, and a row for each image."""
         header = ["path", "label", "predicted", "correct", "seen_in_training", *(f"p_{c}" for c in self.classes)]
         header += ["error", "related_to_training", "counted", "group"]
         is_counted = np.isin(np.arange(len(self.samples)), self.counted_rows)
         is_right, seen, related = are_right(self.decisions, self.labels), self.seen, self.related
-        lines = [csv_line(header)]
+        rows: list[list[object]] = [[*header]]
         for row, sample in enumerate(self.samples):
             answer = [self.names(self.labels[row]), self.names(self.decisions[row]), int(is_right[row]), int(seen[row])]
             shares = [round(value, 6) for value in self.probabilities[row].tolist()]
             group = sample.group or int(self.groups.group_id[row])
-            lines.append(csv_line([sample.path, *answer, *shares, "", int(related[row]), int(is_counted[row]), group]))
-        lines += [csv_line([path, *[""] * (len(header) - 5), why, "", 0, ""]) for path, why in self.skipped.items()]
-        return "".join(lines)
+            rows.append([sample.path, *answer, *shares, "", int(related[row]), int(is_counted[row]), group])
+        return rows + [[path, *[""] * (len(header) - 5), why, "", 0, ""] for path, why in self.skipped.items()]
+
+    def to_csv(self) -> str:
+        return "".join(map(csv_line, self.rows()))
 
     def _exposure_qualifiers(self) -> list[str]:
         lines = []

@@ -84,7 +84,8 @@ def write_all(contents: Mapping[Output, str | bytes]) -> None:
         output.check()  # again, now that all the inputs are known
     for output, content in contents.items():
         data = files.as_bytes(content)
-        files.write(output.path, data if output.recognize else data + seal(data, output.kind, output.path.suffix))
+        sealed = data if output.recognize else data + seal(data, output.kind, output.path.suffix)
+        files.write(output.path.resolve(), sealed)  # a link stays a link
 
 
 def is_input(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """No command destroys a user's file, or gives a result that other settings or data made."""
 
+import csv
 import errno
 import json
 import os
@@ -103,6 +104,23 @@ def test_an_earlier_output_is_replaced_unless_it_was_edited(desk, option):
     out.write_bytes(edited := out.read_bytes().replace(b"\n", b"\r\n", 1))
     assert ("--force" in attempt(command, out).stderr, out.read_bytes()) == (True, edited)
     assert (attempt(command, out, "--force").exit_code, out.read_bytes() != edited) == (0, True)
+
+
+def test_rows_with_a_corrected_label_are_kept(desk):
+    cnn("evaluate", "d", "--csv", rows := Path("rows.csv"))
+    table = list(csv.reader(rows.read_text().splitlines()))
+    assert len(table) == 31 and len(set(map(len, table))) == 1
+    rows.write_bytes(edited := rows.read_bytes().replace(b".png,cat,", b".png,dog,", 1))
+    assert "--force" in cnn("evaluate", "d", "--csv", rows, status=2).stderr and rows.read_bytes() == edited
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="making a link needs a privilege there")
+def test_an_output_that_is_a_link_stays_one(desk):
+    cnn("evaluate", "--csv", "rows.csv")
+    Path("link.csv").symlink_to("rows.csv")
+    before = Path("rows.csv").read_bytes()
+    cnn("evaluate", "d", "--csv", "link.csv")
+    assert Path("link.csv").is_symlink() and Path("rows.csv").read_bytes() != before
 
 
 def test_outputs_of_another_kind_or_in_use_as_inputs_stay(desk):
