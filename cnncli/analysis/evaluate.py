@@ -10,6 +10,7 @@ from cnncli.config.loading import DataSource, Overrides
 from cnncli.data.manifest import SPLITS, Sample, split_named
 from cnncli.data.reading import TableSettings
 from cnncli.data.sources import READING_KEYS, scan
+from cnncli.runs.lineage import was_trained_in_memory
 from cnncli.runs.model import Model, ModelSource, find_model
 from cnncli.runs.split_file import read_split, read_unreadable
 from cnncli.runtime.errors import UserError
@@ -52,7 +53,7 @@ def evaluate(
         raise UserError("--set says how to read DATA, and none is given.")
     elif not (lines := read_split(found.run) if found.run else []):
         raise UserError(f"{found.file} has no run's split.csv beside it. Name the images: cnn evaluate DATA.")
-    elif found.run and not loading.load_config(found.run.config_file).data.paths:
+    elif found.run and was_trained_in_memory(found.run):
         raise UserError(f"{found.run} was trained on data in memory. Give the images to score, or read its `result`.")
     else:
         name, samples = _pick([line.sample(found.card.multi_label) for line in lines], split, str(found.run))

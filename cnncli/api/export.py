@@ -12,12 +12,11 @@ from PIL import Image
 
 from cnncli import runtime
 from cnncli.analysis.evaluate import score_samples
-from cnncli.config.loading import load_config
 from cnncli.data.images import decode_all
 from cnncli.data.tree import find_images
 from cnncli.runs.answers import Answers, read_answers
 from cnncli.runs.folder import Run
-from cnncli.runs.lineage import learnt_splits
+from cnncli.runs.lineage import learnt_splits, was_trained_in_memory
 from cnncli.runs.model import Model, ModelSource, find_model, onnx_output
 from cnncli.runs.speed import Measured, images_per_second
 from cnncli.runs.split_file import Line, read_split
@@ -33,6 +32,7 @@ from cnncli.support.outputs import Output, protecting_inputs
 from cnncli.support.progress import log
 
 _CHECK_IMAGES = 16
+_NO_IMAGES = "An export is checked on real images, and the run's are not at hand. Name some in --images."
 _CALIBRATION_IMAGES, _CALIBRATION_BYTES = (128, 1000), 200_000_000  # as many as fit, within these bounds
 
 _BUNDLE_README = """# An image classifier
@@ -118,7 +118,7 @@ def export(
     held_out = _held_out(found.run, lines) if found.run else []
     if int8 and not held_out:
         raise UserError("--int8 needs the model's run, with validation images to measure the loss on.")
-    is_in_memory = bool(found.run and not load_config(found.run.config_file).data.paths)
+    is_in_memory = bool(found.run and was_trained_in_memory(found.run))
     if int8 and is_in_memory:
         raise UserError(f"--int8 needs the run's image files, and {found.run} was trained on data in memory.")
     if images is not None and not isinstance(images, str | os.PathLike):
@@ -164,7 +164,7 @@ def _runs_own_export(model: Model, is_exact: bool, rules: StoredRules | None) ->
 
     engine = model.engine
     if not isinstance(engine, OnnxEngine):
-        raise UserError("An export is checked on real images, and the run's are not at hand. Name some in --images.")
+        raise UserError(_NO_IMAGES)
     kept = {key: value for key, value in engine.metadata.items() if key != ONNX_KEY and is_exact and not rules}
     card = replace(model.card, rules=rules or model.card.rules)
     return with_metadata(Path(engine.name).read_bytes(), kept | card.to_metadata())
@@ -236,7 +236,7 @@ def _some_pixels(paths: list[str], card: Card, count: int) -> np.ndarray:
     chosen = [paths[row] for row in np.random.default_rng(0).permutation(len(paths))[:count]]
     found = [image.pixels for image in decode_all(chosen, card.preprocessing, "Reading") if image.pixels is not None]
     if not found:
-        raise UserError("An export is checked on real images, and the run's are not at hand. Name some in --images.")
+        raise UserError(_NO_IMAGES)
     return np.stack(found)
 
 

@@ -50,3 +50,8 @@ def _from_split_file(run: Run) -> np.ndarray:
     found = np.zeros(len(lines), SIGNATURE)
     found["hash"], found["fingerprint"] = [line.hash for line in lines], [line.fingerprint for line in lines]
     return found
+
+
+def was_trained_in_memory(run: Run) -> bool:
+    """Whether its data were arrays or a `Dataset`, which cannot be read again."""
+    return not load_config(run.config_file).data.paths

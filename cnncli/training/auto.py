@@ -65,6 +65,10 @@ class Survey:
     is_grey: bool
     seconds_to_decode: float
 
+    @property
+    def is_imbalanced(self) -> bool:
+        return not self.multi_label and self.counts.max() > 3 * self.counts.min()
+
     def __str__(self) -> str:
         kind = counted(len(self.counts), "label" if self.multi_label else "class")
         each = " to ".join(f"{count:,}" for count in sorted({self.counts.min(), self.counts.max()}))
@@ -118,7 +122,7 @@ def choose(found: Survey, given: Settings, device: str, scratch: bool = False, b
         values, what, work = _backbone(found, given, seconds * speed, backbone, has_gpu)
     if found.training < 500 and data.val is None and not found.images > found.training:
         values["data"]["val"] = 0.2
-    if not found.multi_label and found.counts.max() > 3 * found.counts.min():
+    if found.is_imbalanced:
         values["train"]["balance"] = "weights"
     estimate = min(fixed + work / measured, train.time or np.inf)
     return Choice(values, f"Found {found}.\nPlan: {what}; about {duration(estimate)}.")

@@ -42,7 +42,7 @@ def choose_student(found: Survey, unlabelled: int, given: Settings, device: str,
     size = next((size for size in useful if _ENOUGH_EPOCHS * epoch_seconds(size) <= seconds), useful[-1])
     epochs = int(np.clip(seconds / epoch_seconds(size), _FEWEST_EPOCHS, _MOST_EPOCHS))
     steps: dict[str, Any] = {"finetune": "full", "epochs": _MOST_TIMED_EPOCHS if train.time else epochs}
-    if not found.multi_label and found.counts.max() > 3 * found.counts.min():
+    if found.is_imbalanced:
         steps["balance"] = "weights"
     # No flips: only the user knows whether a mirrored image keeps its class.
     values: dict[str, Any] = {"augment": {"zoom": 0.25, "shift": 0.1, "fill": "reflect"}, "train": steps}
