@@ -17,15 +17,14 @@ def warp(images: Tensor, matrix: Tensor, shift: Tensor, fill: str) -> Tensor:
 
     The matrix acts on (x, y) in pixels, so angles are true on any aspect. There is one resampling.
     """
-    count, _, height, width = images.shape
+    height, width = images.shape[2:]
     half = torch.tensor([width / 2, height / 2])
     inverse = torch.linalg.inv(matrix) * half / half[:, None]  # in the sampler's units, where a side is 2
     theta = sent(torch.cat([inverse, -inverse @ (2 * shift[..., None])], 2), images.device)
     xs, ys = ((torch.arange(n, device=images.device) + 0.5) * (2 / n) - 1 for n in (width, height))
-    # The same as `affine_grid`, several times faster on a CPU.
-    across = (theta[:, None, :, 0] * xs[:, None] + theta[:, None, :, 2]).view(count, 1, width * 2)
-    down = (theta[:, None, :, 1] * ys[:, None]).repeat(1, 1, width)
-    grid, mode = (across + down).view(count, height, width, 2), _FILLS[fill]
+    # The same as `affine_grid`, many times faster on a CPU, since x and y each have a plane of their own.
+    across, down = theta[..., :1] * xs + theta[..., 2:], theta[..., 1:2] * ys
+    grid, mode = (across[:, :, None, :] + down[..., None]).permute(0, 2, 3, 1), _FILLS[fill]
     if mode == "border" and images.device.type == "mps":  # which lacks that mode
         edge = 1 - 0.5 / half.to(images.device)
         grid, mode = grid.clamp(-edge, edge), "zeros"
