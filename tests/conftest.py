@@ -1,5 +1,6 @@
 import os
 
+import platform_helpers  # noqa: F401
 import pytest
 from helpers import BACKBONE, config, folders
 from hypothesis import settings
