@@ -8,14 +8,19 @@ from cnncli.nn import sparse
 from cnncli.nn.sparse import kernels
 
 
-def lanes(array, at):
-    assert array.ndim == 1 and 0 <= at <= len(array) - sparse.LANES, (at, array.shape)
-    return array[at : at + sparse.LANES]
+def lanes(array, at, count=sparse.LANES):
+    assert array.ndim == 1 and 0 <= at <= len(array) - count, (at, array.shape)
+    return array[at : at + count]
+
+
+def unequal_bits(array, at, byte):
+    return np.packbits(lanes(array, at, sparse.BITS) != byte, bitorder="little").view(np.uint64)[0]
 
 
 kernels.load = lambda array, at: lanes(array, at).copy()
 kernels.store = lambda array, at, vector: np.copyto(lanes(array, at), vector, casting="unsafe")
 kernels.fill = lambda number: np.full(sparse.LANES, number, np.float32)
+kernels.unequal_bits, kernels.trailing_zeros = unequal_bits, lambda bits: np.bitwise_count(~bits & bits - 1)
 kernels.fma = lambda a, b, c: a * b + c
 kernels.if_wins = lambda challenger, best, then, otherwise: np.where(challenger > best, then, otherwise)
 
@@ -25,6 +30,7 @@ for channels, filters, kernel, window, sides in [
     (3, 17, (3, 3), 2, (6, 4)),
     (5, 19, (2, 4), 2, (5, 7)),
     (17, 33, (3, 1), 3, (5, 3)),
+    (1, 70, (2, 2), 2, (5, 5)),
     (2, 16, (2, 2), 2, (25, 23)),
 ]:
     conv, inputs = nn.Conv2d(channels, filters, kernel), torch.randn(2, channels, *sides, requires_grad=True)

@@ -13,8 +13,8 @@ from torch import nn
 
 import cnncli
 
-if sys.platform != "linux":
-    pytest.skip("the sparse backward pass is used on Linux alone", allow_module_level=True)
+if sys.platform == "darwin":
+    pytest.skip("the sparse backward pass is not used on macOS", allow_module_level=True)
 
 from cnncli.nn.sparse import ConvPool, accelerated
 
@@ -42,7 +42,7 @@ def both(plain, inputs, is_bf16=False):
 @settings(max_examples=150)
 @given(
     st.sampled_from([1, 3, 4, 5, 16, 23, 40]),
-    st.sampled_from([16, 17, 32, 50]),
+    st.sampled_from([16, 17, 32, 50, 64, 70, 130]),
     pairs(1, 5),
     pairs(1, 2),
     pairs(0, 2),

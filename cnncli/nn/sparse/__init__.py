@@ -15,9 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cnncli.layers.modules import Normalize
 from cnncli.layers.options import pair
+from cnncli.nn.device import laid_out
+from cnncli.nn.sparse.geometry import geometry
 from cnncli.nn.sparse.kernels import DEAD, convolve_and_pool, max_pool, sparse_backward
-from cnncli.nn.sparse.vectors import LANES
+from cnncli.nn.sparse.vectors import BITS, LANES
 
 _MOST_WEIGHTS = 300_000  # beyond, the filters no longer stay in the cache
 _THIN = 4  # input channels, up to which our own convolution beats torch's
@@ -25,67 +28,51 @@ _THIN = 4  # input channels, up to which our own convolution beats torch's
 
 def _flat(maps: Tensor) -> np.ndarray:
     """(images, height × width × channels), sharing the memory of channels-last maps."""
-    rows = maps.detach().permute(0, 2, 3, 1).contiguous().flatten(1)
-    return (rows.view(torch.int16) if rows.dtype == torch.bfloat16 else rows).numpy()
+    maps = maps.detach().contiguous(memory_format=torch.channels_last)
+    values = (maps.view(torch.int16) if maps.dtype == torch.bfloat16 else maps).numpy()
+    return values.transpose(0, 2, 3, 1).reshape(len(values), prod(values.shape[1:]))
 
 
-def _grid(counts: Sequence[int], steps: Sequence[int], width: int, channels: int) -> np.ndarray:
-    """The offsets of a grid of pixels in flat maps of this width."""
-    return ((np.arange(counts[0])[:, None] * steps[0] * width + np.arange(counts[1]) * steps[1]) * channels).ravel()
-
-
-def _slid(sides: Sequence[int], window: Sequence[int], steps: Sequence[int]) -> list[int]:
-    return [(side - extent) // step + 1 for side, extent, step in zip(sides, window, steps, strict=True)]
-
-
-def _empty(images: int, channels: int, sides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(images, *sides, channels, dtype=dtype).permute(0, 3, 1, 2)
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, memory_format=torch.channels_last)
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, block: "ConvPool", dtype: Any) -> Tensor:
-        (images, channels, *sides), filters, stride = inputs.shape, len(weight), block.stride
-        convolved = _slid(sides, weight.shape[2:], stride)
-        pooled = _slid(convolved, block.window, block.step)
-        out, winners = (_empty(images, filters, pooled, kind) for kind in (dtype, torch.uint8))
-        jump = stride[0] * block.step[0], stride[1] * block.step[1]
-        ctx.geometry = _grid(pooled, jump, sides[1], channels), _grid(block.window, stride, sides[1], channels)
-        results = block.floor, _flat(out), _flat(winners)
-        if channels <= _THIN and len(ctx.geometry[1]) == 4:
-            taps = (_grid(weight.shape[2:], (1, 1), sides[1], channels)[:, None] + np.arange(channels)).ravel()
-            by_tap = weight.detach().permute(2, 3, 1, 0).contiguous().view(-1).numpy()
+        (images, channels, *_), filters = inputs.shape, len(weight)
+        ctx.geometry = at = geometry(inputs.shape[1:], weight.shape, block.stride, block.window, block.step)
+        out = _empty((images, filters, *at.pooled), dtype)
+        ctx.winners = np.empty((images, len(at.windows) * filters + BITS), np.uint8)  # they are read BITS at a time
+        results = block.floor, _flat(out), ctx.winners
+        if channels <= _THIN and len(at.places) == 4:
             offsets = np.zeros(filters, np.float32) if bias is None else bias.detach().numpy()
-            convolve_and_pool(_flat(inputs.float()), by_tap, offsets, *ctx.geometry, taps, *results)
+            by_tap = _flat(weight).T.ravel()
+            convolve_and_pool(_flat(inputs.float()), by_tap, offsets, at.windows, at.places, at.taps, *results)
         else:
             inputs = inputs.to(dtype)
-            maps = functional.conv2d(inputs, weight.to(dtype), None if bias is None else bias.to(dtype), stride)
-            windows = _grid(pooled, block.step, convolved[1], filters)
-            max_pool(_flat(maps), windows, _grid(block.window, (1, 1), convolved[1], filters), filters, *results)
-        ctx.save_for_backward(inputs, weight, winners)
+            maps = functional.conv2d(inputs, weight.to(dtype), None if bias is None else bias.to(dtype), block.stride)
+            max_pool(_flat(maps), at.map_windows, at.map_places, filters, *results)
+        ctx.save_for_backward(inputs, weight)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        inputs, weight, winners = ctx.saved_tensors
-        (filters, channels, rows, columns), (images, _, height, width) = weight.shape, inputs.shape
-        # Each row of a filter is padded with zeros to whole vectors, and their number to a multiple of three.
-        vectors = -(-columns * channels // LANES)
-        patch = (np.arange(rows)[:, None] * width * channels + np.arange(vectors) * LANES).ravel()
-        patch = np.pad(patch, (0, -len(patch) % 3))
+        (inputs, weight), at = ctx.saved_tensors, ctx.geometry
+        (filters, channels, rows, columns), (images, *shape) = weight.shape, inputs.shape
         shards = min(images, torch.get_num_threads())
-        padded = torch.zeros(1 + shards, filters, len(patch) * LANES)  # the filters, then each shard's gradient
-        unpadded = padded[..., : rows * vectors * LANES].unflatten(2, (rows, -1))[..., : columns * channels]
-        unpadded[0] = weight.permute(0, 2, 3, 1).flatten(2)
-        d_inputs = _empty(images * ctx.needs_input_grad[0], channels, (height, width), inputs.dtype)
-        flat, d_biases = padded.flatten(1).numpy(), torch.zeros(shards, filters)
-        # Room for an image and its gradient, and after each for the last vector of a patch to reach into.
-        scratch = torch.zeros(shards, 2, (inputs[0].numel() // LANES + 2) * LANES).numpy()
-        given = _flat(inputs), flat[0], _flat(grad), _flat(winners), np.add.outer(*ctx.geometry), patch
-        sparse_backward(*given, scratch, _flat(d_inputs), flat[1:], d_biases.numpy())
-        d_weight = unpadded[1:].sum(0).unflatten(2, (columns, channels)).permute(0, 3, 1, 2)
-        d_bias = d_biases.sum(0) if ctx.needs_input_grad[2] else None
-        return d_inputs if len(d_inputs) else None, d_weight, d_bias, None, None
+        # Torch allocates these, since it aligns them to whole vectors.
+        padded = torch.zeros(1 + shards, filters, len(at.vectors) * LANES).numpy()  # filters, and each shard's gradient
+        scratch = torch.zeros(shards, 2, (prod(shape) // LANES + 2) * LANES).numpy()  # an image and its gradient
+        unpadded = padded[..., : rows * at.row_width].reshape(1 + shards, filters, rows, -1)[..., : columns * channels]
+        unpadded[0] = _flat(weight).reshape(filters, rows, -1)
+        d_inputs = _empty((images * ctx.needs_input_grad[0], *shape), inputs.dtype)
+        flat, d_biases = padded.reshape(1 + shards, -1), np.zeros((shards, filters), np.float32)
+        given = _flat(inputs), flat[0], _flat(grad), ctx.winners, at.patches, at.vectors
+        sparse_backward(*given, scratch, _flat(d_inputs), flat[1:], d_biases)
+        d_weight = unpadded[1:].sum(0).reshape(filters, rows, columns, channels).transpose(0, 3, 1, 2)
+        d_bias = torch.from_numpy(d_biases.sum(0)) if ctx.needs_input_grad[2] else None
+        return d_inputs if len(d_inputs) else None, torch.from_numpy(d_weight), d_bias, None, None
 
 
 class ConvPool(nn.Module):
@@ -100,11 +87,24 @@ class ConvPool(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         rows, columns = map(int, self.conv.padding)
         inputs = functional.pad(inputs, (columns, columns, rows, rows)) if rows or columns else inputs
-        if inputs[0].numel() < LANES:  # too small for one vector
+        if prod(inputs.shape[1:]) < LANES:  # too small for one vector
             maps = functional.conv2d(inputs, self.conv.weight, self.conv.bias, self.stride)
             return functional.max_pool2d(maps, self.window, self.step).clamp(min=self.floor)
         dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
         return _Function.apply(inputs, self.conv.weight, self.conv.bias, self, dtype)
+
+
+class _NormalizeRows(nn.Module):
+    """`Normalize`, with its values repeated along a row. Torch is slow to broadcast over three channels at a time."""
+
+    def __init__(self, plain: Normalize) -> None:
+        super().__init__()
+        self.plain = plain
+
+    def forward(self, images: Tensor) -> Tensor:
+        row = 1, -1, 1, images.shape[3]
+        mean, std = (laid_out(values.expand(row)) for values in (self.plain.mean, self.plain.std))
+        return (images - mean).div_(std)
 
 
 def accelerated(network: nn.Sequential, is_bf16: bool) -> nn.Sequential:
@@ -114,13 +114,14 @@ def accelerated(network: nn.Sequential, is_bf16: bool) -> nn.Sequential:
     torch.set_num_threads(threads)  # the two may share one OpenMP pool, which Numba resizes when it starts
     waiting, modules = list(network), list[nn.Module]()
     while waiting:
-        conv, pool, after = (*waiting, None, None)[:3]
+        first, pool, after = (*waiting, None, None)[:3]
         has_relu = type(after) is nn.ReLU
-        if type(conv) is nn.Conv2d and type(pool) is nn.MaxPool2d and _gains(conv, pool, has_relu, is_bf16):
-            modules.append(ConvPool(conv, pool, has_relu))
+        if type(first) is nn.Conv2d and type(pool) is nn.MaxPool2d and _gains(first, pool, has_relu, is_bf16):
+            modules.append(ConvPool(first, pool, has_relu))
             del waiting[: 2 + has_relu]
         else:
-            modules.append(waiting.pop(0))
+            module = waiting.pop(0)
+            modules.append(_NormalizeRows(module) if type(module) is Normalize else module)
     return nn.Sequential(*modules)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from cnncli.nn.sparse.vectors import LANES, fill, fma, if_wins, load, store
+from cnncli.nn.sparse.vectors import BITS, LANES, fill, fma, if_wins, load, store, unequal_bits
 
 DEAD = 255  # in place of the winner's number, where ReLU gave zero
 
@@ -126,20 +127,22 @@ def _list(
     """
     (windows, places), filters = patches.shape, len(d_bias)
     (starts, scales, counts), (patch_starts, patch_scales, patch_counts) = by_filter, by_patch
-    patch_counts.fill(0)
-    for f in range(filters):
-        count, total = np.uintp(0), np.float32(0)
-        for w in range(windows):  # without a branch, which would be mispredicted half of the time
-            at = np.uintp(w * filters + f)
-            starts[f, count], scales[f, count] = w * places + np.intp(winners[at]), grads[at]
-            count += np.uintp(winners[at] != DEAD)
-        for entry in range(count):
-            row, scale = np.uintp(starts[f, entry]), scales[f, entry]
-            starts[f, entry], total = patches.flat[row], total + scale
-            if both:
-                patch_starts[row, patch_counts[row]], patch_scales[row, patch_counts[row]] = f * width, scale
-                patch_counts[row] += 1
-        counts[f], d_bias[f] = count, d_bias[f] + total
+    counts.fill(0), patch_counts.fill(0)
+    for w in range(windows):
+        for first in range(0, filters, BITS):
+            own = ~np.uint64(0) >> np.uint64(max(0, first + BITS - filters))  # the rest are the next window's
+            living = unequal_bits(winners, w * filters + first, DEAD) & own
+            while living:
+                f = np.uintp(first) + trailing_zeros(living)
+                living &= living - np.uint64(1)
+                at = np.uintp(w * filters) + f
+                row, scale, count = np.uintp(w * places) + winners[at], grads[at], counts[f]
+                starts[f, count], scales[f, count], counts[f] = patches.flat[row], scale, count + 1
+                d_bias[f] += scale
+                if both:
+                    count = patch_counts[row]
+                    patch_starts[row, count], patch_scales[row, count] = np.intp(f) * width, scale
+                    patch_counts[row] = count + 1
 
 
 @numba.njit

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core.datamodel import models
 from numba.extending import intrinsic, register_model
 
-LANES = 16
+LANES, BITS = 16, 64
 
 _FLOATS, _INTS = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), ir.IntType(32)))
 
@@ -89,3 +89,15 @@ def if_wins(_: Any, challenger: Any, best: Any, then: Any, otherwise: Any) -> _T
         return code.select(code.or_(code.fcmp_ordered(">", *values[:2]), is_nan), *values[2:])
 
     return _VECTOR(challenger, best, then, otherwise), write
+
+
+@intrinsic(prefer_literal=True)
+def unequal_bits(_: Any, array: Any, at: Any, byte: Any) -> _Typed:
+    """A bit for each of 64 bytes, set where it is not this `byte`."""
+
+    def write(context: Any, code: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), BITS)
+        found = code.load(code.bitcast(_pointer(context, code, signature, values), kind.as_pointer()), align=1)
+        return code.bitcast(code.icmp_unsigned("!=", found, kind(byte.literal_value)), ir.IntType(BITS))
+
+    return numba.uint64(array, numba.intp, byte), write
