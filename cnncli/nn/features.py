@@ -147,6 +147,8 @@ class _InBf16(nn.Module):
         for module in self.encoder.modules():
             if hasattr(module, "fused_attn"):  # in bf16 on a CPU, torch's fused attention is the slower one
                 module.fused_attn = False  # type: ignore[assignment]
+            if isinstance(module, nn.Linear):  # or autocast would round its weights again for every batch
+                module.bfloat16()
 
     def forward(self, images: Tensor) -> Tensor:
         with autocast(images.device, "bf16"):

@@ -184,7 +184,7 @@ def _repays_sparse_backward(plan: RunPlan, network: Network, images: int) -> boo
     """By a fixed rule, so that runs repeat. A short run should not wait for Numba to load or compile."""
     train, work = plan.config.train, plan.epochs * images * sum(layer.multiply_adds for layer in network.layers)
     suits = (
-        sys.platform == "linux"  # under Wine torch has crashed beside these kernels, and macOS is untried
+        sys.platform != "darwin"  # the kernels are untried there
         and network.device.type == "cpu"
         and not network.has_backbone
         and plan.precision != "fp16"
