@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, cnn, config, folders, picture, probabilities, same_weights, written
-from platform_helpers import IS_WINE
 from safetensors.numpy import load_file
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
@@ -169,7 +168,6 @@ def test_opening_a_model_or_a_run_never_imports_the_module_that_it_names(pets, m
     assert not Path("imported").exists()
 
 
-@pytest.mark.skipif(IS_WINE, reason="the notebook does not run to its end under Wine")
 def test_the_notebook_runs_and_shows_tables_pictures_and_bars():
     import nbclient
     import nbformat
