@@ -153,7 +153,8 @@ def _are_oddly_dark(traits: np.ndarray) -> bool:
     """Whether all deep images lie at the very bottom of their scale, where hardly any 8-bit image does."""
     is_deep, is_dark = traits["bits"] != 8, traits["brightest"] <= 1.05 * _TWELVE_BITS * traits["full_scale"]
     is_dark &= traits["full_scale"] > 0
-    return bool(0 < is_deep.mean() < 1 and is_dark[is_deep].mean() >= 1 - _FEW and is_dark[~is_deep].mean() < 0.01)
+    is_mixed = is_deep.any() and not is_deep.all()
+    return bool(is_mixed and is_dark[is_deep].mean() >= 1 - _FEW and is_dark[~is_deep].mean() < 0.01)
 
 
 def _announce(start: Preprocessing, fitted: Preprocessing, traits: np.ndarray) -> None:

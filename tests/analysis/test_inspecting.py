@@ -130,6 +130,13 @@ def test_check_finds_each_kind_changes_nothing_and_feeds_exclude():
     assert ([finding.kind for finding in cleaned.findings], cleaned.images) == (["imbalance"], 30)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_check_lists_data_of_which_nothing_is_readable():
+    for name in "ab":
+        save(photo(0), f"d/{name}/1.jpg").write_text(name)
+    assert [finding.kind for finding in cnncli.check("d", labels=False).findings] == ["unreadable"] * 2
+
+
 def test_check_finds_a_wrong_label(backbone_weights):
     folders("d", count=30)
     save(picture(0, 77), "d/dog/really a cat.png")
