@@ -16,6 +16,7 @@ from cnncli.labelling.opening import open_session, train_command
 from cnncli.labelling.session import Session
 from cnncli.runtime.errors import UserError
 from cnncli.support.progress import log, reporting
+from cnncli.support.text import counted
 from cnncli.training.resolve import data_only
 
 _USUAL_PORT = 8001
@@ -98,6 +99,8 @@ def next_to_label(
         return []
     fill(session, device)
     pool, cards = session.pool, session.next(count).cards
+    if unreadable := int(pool.is_unreadable.sum()):
+        log.warning(f"{counted(unreadable, 'image')} could not be read; `cnn check` says why.")
     origins = {card.id: Origin.RANDOM if card.is_random else Origin.CHOSEN for card in cards}
     origins |= {shot: Origin.CHOSEN for card in cards for shot in card.related}
     paths = [pool.paths[pool.row_of(image_id)] for image_id in list(origins)[:count]]

@@ -54,6 +54,13 @@ def test_next_gives_the_pages_choice_from_a_file_typed_by_hand(backbone_weights)
     assert Path(found["picture"]).exists()
 
 
+def test_next_says_that_it_passed_over_unreadable_images(backbone_weights):
+    Path("photos").mkdir()
+    Path("photos/broken.png").write_text("no picture")
+    result = cnn("label", "photos", "--next", 1)
+    assert not result.stdout and "1 image could not be read" in result.stderr
+
+
 def test_similar_searches_a_folder_with_a_trained_model_too(run):
     heap(9, on_disk=True)
     nearest = cnncli.similar(picture(1, 99), model=run, folder="photos", top=3).nearest
