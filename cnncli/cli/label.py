@@ -9,7 +9,7 @@ from cnncli.runtime.errors import UserError
 
 
 def label(
-    data: Annotated[list[str], typer.Argument(metavar="DATA", help="Folders or tables of images, labelled or not.")],
+    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="Folders or tables of images, labelled or not.")],
     labels: Annotated[Path, typer.Option(metavar="FILE", help="The CSV that holds the labels.")] = Path("labels.csv"),
     count: Annotated[
         int | None, typer.Option("--next", min=1, metavar="N", help="No page: print the N images most worth labelling.")
