@@ -86,6 +86,7 @@ def conclude(
         on_half=on_half,
         has_shifted=leading.has_shifted,
         split="test" if source == "test" else "validation",
+        is_out_of_fold=source == "out_of_fold",
     )
     if leading.exposure:
         finding = "No held-out image is new to the model, so the score says little."

@@ -30,6 +30,7 @@ def judge(
     on_half: Scores | None = None,
     has_shifted: bool = False,
     split: str = "test",
+    is_out_of_fold: bool = False,
 ) -> list[Verdict]:
     """The findings about a run, in order of importance.
 
@@ -42,6 +43,7 @@ def judge(
         on_half: the figures of `expected`, or else of `scores`, after training on half as many images.
         has_shifted: whether many of the scored images are unfamiliar to the model.
         split: what to call the images of `scores`.
+        is_out_of_fold: whether `scores` already rest on the training images, each held out in turn.
     """
     stronger = (
         "`train.finetune: full` or a larger `data.size`"
@@ -51,7 +53,8 @@ def judge(
     if shift := _shift(scores, expected, has_shifted, split):
         return [shift, *_weak_classes(scores)]  # the curves say nothing about images that they never saw
     interval = interval or scores.main_interval
-    verdicts = [*_too_few(scores, interval), *_no_better(scores, interval, stronger), *_weak_classes(scores)]
+    verdicts = [*_too_few(scores, interval, is_out_of_fold), *_no_better(scores, interval, stronger)]
+    verdicts += _weak_classes(scores)
     epochs = [line for line in history if line["val_loss"] is not None]
     if history and history[-1].get("epoch") == 0:  # a head alone, whose penalty already sets how closely it fits
         verdicts += _more_images(history[-1], expected.value if expected else scores.main, on_half, stronger)
@@ -81,7 +84,7 @@ def _shift(test: Scores, expected: Estimate | None, has_shifted: bool, split: st
     )
 
 
-def _too_few(scores: Scores, interval: Interval) -> list[Verdict]:
+def _too_few(scores: Scores, interval: Interval, is_out_of_fold: bool) -> list[Verdict]:
     if scores.groups >= _FEW_GROUPS and interval[1] - interval[0] <= _WIDE_INTERVAL:
         return []
     what, more = ("groups", "other subjects or scenes") if scores.groups < scores.images else ("images", "images")
@@ -89,7 +92,9 @@ def _too_few(scores: Scores, interval: Interval) -> list[Verdict]:
         Verdict(
             f"There are too few {what} to tell: with {scores.groups:,} held out, the true score may be anywhere from "
             f"{interval[0]:.0%} to {interval[1]:.0%}.",
-            f"Add {more}, or score on all that you have with `cnn train --folds 5`.",
+            f"Add {more}."
+            if is_out_of_fold
+            else f"Add {more}, or score on all that you have with `cnn train --folds 5`.",
         )
     ]
 
@@ -142,7 +147,8 @@ def _weak_classes(scores: Scores) -> list[Verdict]:
 def _more_images(head: Mapping, held_out: float, on_half: Scores | None, stronger: str) -> list[Verdict]:
     if on_half:
         helps = held_out - on_half.main >= _WORTHWHILE_GAIN
-        evidence = f"half of them give {on_half.main:.1%}, and all {held_out:.1%}"
+        form = ".1%" if on_half.map is None else ".3f"
+        evidence = f"half of them give {on_half.main:{form}}, and all {held_out:{form}}"
     else:
         helps = head["train_accuracy"] - held_out > 0.05
         evidence = f"it is {head['train_accuracy']:.0%} right on those it learnt, and {held_out:.0%} on others"
@@ -160,7 +166,7 @@ def _fit(epochs: Sequence[Mapping], scores: Scores, stronger: str) -> list[Verdi
     gap = last["train_accuracy"] - last["val_accuracy"]
     rebounded = last["val_loss"] > 1.15 * min(losses) + 0.02 and last["train_loss"] < last["val_loss"]
     is_improving = losses[-1] <= 1.02 * min(losses) and losses[-1] < 0.97 * losses[max(0, int(0.7 * len(losses)) - 1)]
-    if gap > 0.08 or (rebounded and gap > 0.02):
+    if last["train_accuracy"] > scores.baseline and (gap > 0.08 or (rebounded and gap > 0.02)):
         return [
             Verdict(
                 f"It overfitted: {last['train_accuracy']:.0%} right on training images, "

@@ -45,6 +45,13 @@ def test_the_estimate_comes_from_the_best_founded_source():
     assert outcome().estimate is None
 
 
+def test_advice_suits_the_run():
+    assert "--folds" in outcome(val=right(1, 6)).verdicts[0].advice
+    assert "--folds" not in outcome(out_of_fold=right(1, 6)).verdicts[0].advice
+    findings = [verdict.finding for verdict in outcome([0.25], train=0.39, val=right(0.25, 8)).verdicts]
+    assert "underfitted" in findings[-1]
+
+
 def test_a_lucky_best_epoch_does_not_lift_the_interval_off_chance():
     val = right(0.75, 24)
     assert val.scores.interval[0] > 0.5
