@@ -83,6 +83,8 @@ def _as_recorded(
         if is_found.all():
             outputs, notes = outputs | {PROBABILITIES: answers.probabilities[places]}, (OUT_OF_FOLD_NOTE,)
             groups, learnt = (groups, ("train",)) if evaluation.split == "val" else (groups.forgetting(), ())
+    if all(lines[row].split == "val" for row in rows) and run.is_finished and run.result["epochs"] > 1:
+        notes = (*notes, "These images also picked the best epoch, which flatters the score.")
     is_learnt = np.isin(fingerprints, fingerprints[[line.split in learnt for line in lines]])
     groups = groups.knowing(is_learnt).take(rows)
     groups = replace(groups, group_id=joined(groups.group_id, found["group"]))  # the data may name more by now

@@ -261,6 +261,11 @@ def test_int8_is_measured_and_refused_when_it_loses_too_much(pets, monkeypatch, 
     assert not Path("bad.onnx").exists()
 
 
+def test_evaluate_says_when_its_images_picked_the_epoch(run):
+    texts = [cnn("evaluate", "--model", run, "--split", split).stdout for split in ("val", "test")]
+    assert ["picked the best epoch" in text for text in texts] == [True, False]
+
+
 def test_evaluate_says_which_split_and_writes_a_row_for_each_image(run):
     found = cnn_json("evaluate", "--model", run, "--csv", "rows.csv")
     assert (found["split"], found["images"], found["skipped"]) == ("test", 18, 0)
