@@ -47,12 +47,12 @@ def clear_cache() -> None:
     _evict(lambda size: False)
 
 
-def unpacked(name: str, write: Callable[[Path], None]) -> Path:
-    """A folder of images in the cache, which `write` fills the first time that it is asked for."""
+def unpacked(source: object, name: str, write: Callable[[Path], None]) -> Path:
+    """A folder of images in the cache, which `write` fills from `source` the first time that it is asked for."""
     folder = cache_folder() / "datasets" / name
     with _locked(folder):
         if not folder.exists():
-            log.info(f"Unpacking {name} into {folder}.")
+            log.info(f"Unpacking {source} into {folder}.")
             partial = folder.with_name(f".cnn-unpacking-{name}")
             shutil.rmtree(partial, ignore_errors=True)
             write(partial)

@@ -132,7 +132,7 @@ def test_clearing_and_eviction_leave_the_users_own_files(monkeypatch):
     monkeypatch.setenv("CNN_CACHE_LIMIT_GB", "0.0003")
     for side in (50, 51):
         load_images(some_paths(), Preprocessing(side, side))
-    unpacked("mine", Path.mkdir)
+    unpacked("mine.zip", "mine", Path.mkdir)
     clear_cache()
     assert cache_size() == 0
     assert [path.read_text() for path in theirs] == ["mine"] * len(names)

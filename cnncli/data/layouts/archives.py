@@ -76,7 +76,7 @@ def extract(archive: Path) -> Path:
                 with open_member() as source, target.open("wb") as copy:
                     shutil.copyfileobj(source, copy)
 
-    return unpacked(_cache_name(archive, name), write) / name
+    return unpacked(archive, _cache_name(archive, name), write) / name
 
 
 def unpack(archive: Path, split: str | None, data: Data) -> tuple[Sheet, Path]:
@@ -98,7 +98,7 @@ def unpack(archive: Path, split: str | None, data: Data) -> tuple[Sheet, Path]:
             raise UserError(f"{archive} holds no images.")
         files.write(folder / _TABLE, json.dumps(records, default=str))
 
-    folder = unpacked(_cache_name(archive, split, data.image_column), write)
+    folder = unpacked(archive, _cache_name(archive, split, data.image_column), write)
     grid = records_grid(enumerate(json.loads((folder / _TABLE).read_bytes()), 1))
     return Sheet(archive, grid.header or [], grid.lines, image_column=0), folder
 

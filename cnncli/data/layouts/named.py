@@ -19,7 +19,7 @@ def named_folder(name: str) -> Path:
             (folder / place).mkdir(parents=True, exist_ok=True)
             image.save(folder / place / f"{number:05}.png", compress_level=1)
 
-    return unpacked(name, write)
+    return unpacked(name, name, write)
 
 
 def _digits() -> Iterator[tuple[str, Image.Image]]:
