@@ -92,9 +92,10 @@ def test_no_config_prints_a_plan_trains_and_predicts_offline(backbone_weights, m
     assert cnncli.explain(paths[0], model=run).grid.values.shape == (2, 2)
 
 
-def test_the_backbone_gets_the_preprocessing_of_its_weights(transfer):
+def test_the_backbone_gets_the_preprocessing_of_its_weights(transfer, backbone_weights):
     model, images = cnncli.build(transfer(), 3).eval(), torch.rand(2, 3, 32, 32)
-    reference = timm.create_model(backbones.timm_name(BACKBONE), pretrained=True, num_classes=0).eval()
+    offline = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(backbone_weights)}}
+    reference = timm.create_model(backbones.timm_name(BACKBONE), num_classes=0, **offline).eval()
     mean, std = (torch.tensor(reference.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     torch.testing.assert_close(model[:2](images), reference((images - mean) / std))
     torch.testing.assert_close(model[:2](images[:, :1]), model[:2](images[:, :1].expand(-1, 3, -1, -1)))
