@@ -18,12 +18,14 @@ from torch.nn import functional
 from cnncli.layers.modules import Normalize
 from cnncli.layers.options import pair
 from cnncli.nn.device import laid_out
-from cnncli.nn.sparse.geometry import geometry
-from cnncli.nn.sparse.kernels import DEAD, convolve_and_pool, max_pool, sparse_backward
+from cnncli.nn.sparse.geometry import Geometry, geometry
+from cnncli.nn.sparse.kernels import DEAD, convolve_and_pool, max_pool, sparse_backward, thin_backward
 from cnncli.nn.sparse.vectors import BITS, LANES
 
 _MOST_WEIGHTS = 300_000  # beyond, the filters no longer stay in the cache
 _THIN = 4  # input channels, up to which our own convolution beats torch's
+
+_Gradients = tuple[np.ndarray, np.ndarray]  # of the weights, channels-last and by filter, and of the bias
 
 
 def _flat(maps: Tensor) -> np.ndarray:
@@ -45,10 +47,11 @@ class _Function(torch.autograd.Function):
         out = _empty((images, filters, *at.pooled), dtype)
         ctx.winners = np.empty((images, len(at.windows) * filters + BITS), np.uint8)  # they are read BITS at a time
         results = block.floor, _flat(out), ctx.winners
-        if channels <= _THIN and len(at.places) == 4:
+        ctx.is_thin = channels <= _THIN and len(at.places) == 4
+        if ctx.is_thin:
             offsets = np.zeros(filters, np.float32) if bias is None else bias.detach().numpy()
-            by_tap = _flat(weight).T.ravel()
-            convolve_and_pool(_flat(inputs.float()), by_tap, offsets, at.windows, at.places, at.taps, *results)
+            inputs, by_tap = inputs.float(), _flat(weight).T.ravel()
+            convolve_and_pool(_flat(inputs), by_tap, offsets, at.windows, at.places, at.taps, *results)
         else:
             inputs = inputs.to(dtype)
             maps = functional.conv2d(inputs, weight.to(dtype), None if bias is None else bias.to(dtype), block.stride)
@@ -58,21 +61,47 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (inputs, weight), at = ctx.saved_tensors, ctx.geometry
-        (filters, channels, rows, columns), (images, *shape) = weight.shape, inputs.shape
-        shards = min(images, torch.get_num_threads())
-        # Torch allocates these, since it aligns them to whole vectors.
-        padded = torch.zeros(1 + shards, filters, len(at.vectors) * LANES).numpy()  # filters, and each shard's gradient
-        scratch = torch.zeros(shards, 2, (prod(shape) // LANES + 2) * LANES).numpy()  # an image and its gradient
-        unpadded = padded[..., : rows * at.row_width].reshape(1 + shards, filters, rows, -1)[..., : columns * channels]
-        unpadded[0] = _flat(weight).reshape(filters, rows, -1)
-        d_inputs = _empty((images * ctx.needs_input_grad[0], *shape), inputs.dtype)
-        flat, d_biases = padded.reshape(1 + shards, -1), np.zeros((shards, filters), np.float32)
-        given = _flat(inputs), flat[0], _flat(grad), ctx.winners, at.patches, at.vectors
-        sparse_backward(*given, scratch, _flat(d_inputs), flat[1:], d_biases)
-        d_weight = unpadded[1:].sum(0).reshape(filters, rows, columns, channels).transpose(0, 3, 1, 2)
-        d_bias = torch.from_numpy(d_biases.sum(0)) if ctx.needs_input_grad[2] else None
-        return d_inputs if len(d_inputs) else None, torch.from_numpy(d_weight), d_bias, None, None
+        (inputs, weight), (needs_inputs, _, needs_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        given = inputs, weight, _flat(grad), ctx.winners, ctx.geometry, min(len(inputs), torch.get_num_threads())
+        d_inputs = _empty(inputs.shape if needs_inputs else (0, *inputs.shape[1:]), inputs.dtype)
+        by_filter, d_bias = _thin(*given) if ctx.is_thin and not needs_inputs else _sparse(*given, d_inputs)
+        d_weight = torch.from_numpy(by_filter.reshape(len(weight), *weight.shape[2:], -1).transpose(0, 3, 1, 2))
+        return (
+            d_inputs if needs_inputs else None,
+            d_weight,
+            torch.from_numpy(d_bias) if needs_bias else None,
+            None,
+            None,
+        )
+
+
+def _aligned_zeros(*shape: int) -> np.ndarray:
+    return torch.zeros(shape).numpy()  # NumPy's would not start at a whole vector
+
+
+def _thin(
+    inputs: Tensor, weight: Tensor, grad: np.ndarray, winners: np.ndarray, at: Geometry, shards: int
+) -> _Gradients:
+    scratch = _aligned_zeros(shards, 2 * LANES * (len(at.taps) + 1))
+    d_weights = np.empty((shards, len(at.taps) + 1, len(weight)), np.float32)
+    thin_backward(_flat(inputs), grad, winners, at.windows, at.places, at.taps, scratch, d_weights)
+    by_tap = d_weights.sum(0)
+    return by_tap[:-1].T, by_tap[-1]
+
+
+def _sparse(
+    inputs: Tensor, weight: Tensor, grad: np.ndarray, winners: np.ndarray, at: Geometry, shards: int, d_inputs: Tensor
+) -> _Gradients:
+    filters, channels, rows, columns = weight.shape
+    padded = _aligned_zeros(1 + shards, filters, len(at.vectors) * LANES)  # the filters, and each shard's gradient
+    unpadded = padded[..., : rows * at.row_width].reshape(1 + shards, filters, rows, -1)[..., : columns * channels]
+    unpadded[0] = _flat(weight).reshape(filters, rows, -1)
+    # Room for an image and its gradient, and after each for the last vector of a patch to reach into.
+    scratch = _aligned_zeros(shards, 2, (prod(inputs.shape[1:]) // LANES + 2) * LANES)
+    flat, d_biases = padded.reshape(1 + shards, -1), np.zeros((shards, filters), np.float32)
+    given = _flat(inputs), flat[0], grad, winners, at.patches, at.vectors
+    sparse_backward(*given, scratch, _flat(d_inputs), flat[1:], d_biases)
+    return unpadded[1:].sum(0), d_biases.sum(0)
 
 
 class ConvPool(nn.Module):

@@ -87,8 +87,51 @@ def convolve_and_pool(
 
 
 @_inline
-def _add(target: Any, at: int, vector: Any) -> None:
-    store(target, at, fma(fill(1), vector, load(target, at)))
+def _add(target: Any, at: int, vector: Any, scale: Any) -> None:
+    store(target, at, fma(scale, vector, load(target, at)))
+
+
+@_inline
+def _of_winner(winner: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    return if_wins(winner, fill(1), if_wins(winner, fill(2), d, c), if_wins(winner, fill(0), b, a))
+
+
+@_inline
+def _share(shard: int, shards: int, images: int) -> Any:
+    """Each thread takes a fixed share of the images and sums on its own, so that the result repeats exactly."""
+    return shard * images // shards, (shard + 1) * images // shards
+
+
+@_kernel
+def thin_backward(
+    inputs: Any, grads: Any, winners: Any, windows: Any, places: Any, taps: Any, scratch: Any, d_weights: Any
+) -> None:
+    """The weights' gradient after `convolve_and_pool`, with the bias as a last tap. Patches this small are not worth
+    listing: each filter's lane picks its winner's pixel.
+    """
+    filters, (pa, pb, pc, pd) = d_weights.shape[2], places
+    for shard in numba.prange(len(scratch)):
+        sums, (first, last) = scratch[shard], _share(shard, len(scratch), len(inputs))
+        for step in range(0, filters, 2 * LANES):
+            f, g = min(step, filters - LANES), min(step + LANES, filters - LANES)
+            sums[:] = 0
+            for n in range(first, last):
+                image, grad, won = inputs[n], grads[n], winners[n]
+                for w in range(len(windows)):
+                    of_f, of_g = load(won, w * filters + f), load(won, w * filters + g)
+                    one = if_wins(fill(DEAD), of_f, load(grad, w * filters + f), fill(0))
+                    two = if_wins(fill(DEAD), of_g, load(grad, w * filters + g), fill(0))
+                    for t in range(len(taps)):
+                        at = windows[w] + taps[t]
+                        xa, xb = fill(image[np.uintp(at + pa)]), fill(image[np.uintp(at + pb)])
+                        xc, xd = fill(image[np.uintp(at + pc)]), fill(image[np.uintp(at + pd)])
+                        _add(sums, 2 * t * LANES, one, _of_winner(of_f, xa, xb, xc, xd))
+                        _add(sums, (2 * t + 1) * LANES, two, _of_winner(of_g, xa, xb, xc, xd))
+                    _add(sums, 2 * len(taps) * LANES, one, fill(1))
+                    _add(sums, (2 * len(taps) + 1) * LANES, two, fill(1))
+            for t in range(len(taps) + 1):
+                store(d_weights[shard, t], f, load(sums, 2 * t * LANES))
+                store(d_weights[shard, t], g, load(sums, (2 * t + 1) * LANES))
 
 
 @numba.njit(_nrt=False)
@@ -98,6 +141,7 @@ def _multiply(target: Any, bases: Any, to: Any, source: Any, frm: Any, starts: A
     Row r has `counts[r]` entries in `starts[r]` and `scales[r]`. Its product is added at `bases[r]` plus each of `to`.
     Six vectors of it, or the last three, stay in registers meanwhile.
     """
+    one = fill(1)
     for k in range(0, len(to), 6):
         has_six = k + 3 < len(to)
         sa, sb, sc = frm[k], frm[k + 1], frm[k + 2]
@@ -111,11 +155,11 @@ def _multiply(target: Any, bases: Any, to: Any, source: Any, frm: Any, starts: A
                 if has_six:
                     d, e = fma(scale, load(source, start + sd), d), fma(scale, load(source, start + se), e)
                     f = fma(scale, load(source, start + sf), f)
-            _add(target, bases[row] + to[k], a), _add(target, bases[row] + to[k + 1], b)
-            _add(target, bases[row] + to[k + 2], c)
+            _add(target, bases[row] + to[k], a, one), _add(target, bases[row] + to[k + 1], b, one)
+            _add(target, bases[row] + to[k + 2], c, one)
             if has_six:
-                _add(target, bases[row] + to[k + 3], d), _add(target, bases[row] + to[k + 4], e)
-                _add(target, bases[row] + to[k + 5], f)
+                _add(target, bases[row] + to[k + 3], d, one), _add(target, bases[row] + to[k + 4], e, one)
+                _add(target, bases[row] + to[k + 5], f, one)
 
 
 @numba.njit(_nrt=False)
@@ -198,9 +242,8 @@ def sparse_backward(
     d_weights: Any,
     d_biases: Any,
 ) -> None:
-    """Each thread takes a fixed share of the images and sums on its own, so that the result repeats exactly."""
     for shard in numba.prange(len(scratch)):
-        images = shard * len(inputs) // len(scratch), (shard + 1) * len(inputs) // len(scratch)
+        images = _share(shard, len(scratch), len(inputs))
         _backward_of_some(
             images,
             inputs,

@@ -37,12 +37,13 @@ def _pointer(context: Any, code: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, at: Any) -> _Typed:
-    """From float32, or from int16, which stands for bf16: the upper half of a float32."""
+    """From float32, from uint8, or from int16, which stands for bf16: the upper half of a float32."""
 
     def write(context: Any, code: Any, *call: Any) -> Any:
         raw = code.load(_pointer(context, code, *call), align=1)
-        is_bf16 = array.dtype == numba.int16
-        return code.bitcast(code.shl(code.zext(raw, _INTS), _INTS(16)), _FLOATS) if is_bf16 else raw
+        if array.dtype == numba.int16:
+            return code.bitcast(code.shl(code.zext(raw, _INTS), _INTS(16)), _FLOATS)
+        return code.sitofp(code.zext(raw, _INTS), _FLOATS) if array.dtype == numba.uint8 else raw
 
     return _VECTOR(array, numba.intp), write
 
