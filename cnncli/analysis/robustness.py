@@ -30,22 +30,25 @@ class Change(NamedTuple):
     apply: Callable[[Tensor, Tensor], Tensor]
 
 
-def _warp(images: Tensor, matrix: Tensor, shift: Tensor | None = None) -> Tensor:
-    shift = torch.zeros(len(images)) if shift is None else shift
-    return transforms.warp(images, matrix.expand(len(images), 2, 2), torch.stack([shift, shift], 1), "edge")
+def _rotate(images: Tensor, degrees: Tensor) -> Tensor:
+    return transforms.warp(images, transforms.rotation(degrees.numpy()), np.zeros((len(images), 2)), "edge")
+
+
+def _shift(images: Tensor, share: Tensor) -> Tensor:
+    return transforms.warp(images, np.tile(np.eye(2), (len(images), 1, 1)), np.outer(share.numpy(), [1, 1]), "edge")
+
+
+def _zoom(images: Tensor, factor: Tensor) -> Tensor:
+    return transforms.warp(images, factor.numpy()[:, None, None] * np.eye(2), np.zeros((len(images), 2)), "edge")
 
 
 CHANGES = {
-    "rotation": Change(
-        "degrees", "rotate", (-45, -30, -15, 0, 15, 30, 45), 0, lambda x, a: _warp(x, transforms.rotation(a))
-    ),
+    "rotation": Change("degrees", "rotate", (-45, -30, -15, 0, 15, 30, 45), 0, _rotate),
     "brightness": Change("factor", "brightness", (0.4, 0.7, 1, 1.3, 1.6), 1, transforms.brighten),
     "contrast": Change("factor", "contrast", (0.4, 0.7, 1, 1.4), 1, transforms.contrast),
     "blur": Change("share of the side", "blur", (0, 0.01, 0.02, 0.04), 0, transforms.blur),
-    "shift": Change("share of the side", "shift", (-0.2, -0.1, 0, 0.1, 0.2), 0, lambda x, a: _warp(x, torch.eye(2), a)),
-    "zoom": Change(
-        "factor", "zoom", (0.6, 0.8, 1, 1.2, 1.4), 1, lambda x, a: _warp(x, transforms.matrices(a, 0, 0, a))
-    ),
+    "shift": Change("share of the side", "shift", (-0.2, -0.1, 0, 0.1, 0.2), 0, _shift),
+    "zoom": Change("factor", "zoom", (0.6, 0.8, 1, 1.2, 1.4), 1, _zoom),
 }
 
 

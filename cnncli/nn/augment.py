@@ -18,13 +18,16 @@ class Draws:
     ) -> None:
         """`phases` holds a number for each image, which picks its flip and rises by one in each epoch."""
         self.rng, self.count, self.share = rng, count, share
-        self.phases = torch.from_numpy((rng.integers(4, size=count) if phases is None else phases)[share])
+        self.phases = (rng.integers(4, size=count) if phases is None else phases)[share]
 
-    def uniform(self, low: float, high: float) -> Tensor:
-        return torch.from_numpy(self.rng.uniform(low, high, self.count)[self.share]).float()
+    def within(self, spread: float) -> np.ndarray:
+        return self.rng.uniform(-spread, spread, self.count)[self.share]
 
     def around(self, centre: float, spread: float) -> Tensor:
-        return self.uniform(centre - spread, centre + spread)
+        return torch.from_numpy(centre + self.within(spread)).float()
+
+    def uniform(self, low: float, high: float) -> Tensor:
+        return self.around((low + high) / 2, (high - low) / 2)
 
     def chance(self, probability: float) -> Tensor:
         return self.uniform(0, 1) < probability
@@ -60,16 +63,16 @@ def _move(images: Tensor, options: Augment, draws: Draws) -> Tensor:
     if not options.warps:
         for mirrored, axis in ((mirror_x, 3), (mirror_y, 2)):
             if mirrored.any():
-                images = torch.where(each(mirrored, images), images.flip(axis), images)
+                images = torch.where(each(torch.from_numpy(mirrored), images), images.flip(axis), images)
         return images
-    zoom, stretch = draws.around(1, options.zoom), draws.around(1, options.stretch).sqrt()
-    scale = matrices(zoom * stretch * (1 - 2.0 * mirror_x), 0, 0, zoom / stretch * (1 - 2.0 * mirror_y))
-    shear = matrices(1, draws.around(0, options.shear).deg2rad().tan(), 0, 1)
-    matrix = transforms.rotation(draws.around(0, options.rotate)) @ shear @ scale
-    shift = torch.stack([draws.around(0, options.shift), draws.around(0, options.shift)], 1)
+    zoom, stretch = 1 + draws.within(options.zoom), np.sqrt(1 + draws.within(options.stretch))
+    scale = matrices(zoom * stretch * (1 - 2 * mirror_x), 0, 0, zoom / stretch * (1 - 2 * mirror_y))
+    shear = matrices(1, np.tan(np.deg2rad(draws.within(options.shear))), 0, 1)
+    matrix = transforms.rotation(draws.within(options.rotate)) @ shear @ scale
+    shift = np.stack([draws.within(options.shift), draws.within(options.shift)], 1)
     if not options.resamples:  # whole pixels keep the picture sharp; rounding at random keeps the mean distance
-        sides = torch.tensor([images.shape[3], images.shape[2]])
-        shift = (shift * sides + torch.stack([draws.uniform(0, 1), draws.uniform(0, 1)], 1)).floor() / sides
+        sides = np.array([images.shape[3], images.shape[2]])
+        shift = np.floor(shift * sides + 0.5 + np.stack([draws.within(0.5), draws.within(0.5)], 1)) / sides
     return transforms.warp(images, matrix, shift, options.fill)
 
 

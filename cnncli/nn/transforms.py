@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,33 +13,33 @@ _LUMA = (0.299, 0.587, 0.114)
 _FILLS = {"edge": "border", "reflect": "reflection", "black": "zeros"}
 
 
-def warp(images: Tensor, matrix: Tensor, shift: Tensor, fill: str) -> Tensor:
+def warp(images: Tensor, matrix: np.ndarray, shift: np.ndarray, fill: str) -> Tensor:
     """Move each picture by `matrix` (batch, 2, 2) about its centre, then by `shift` (batch, 2) of its sides.
 
     The matrix acts on (x, y) in pixels, so angles are true on any aspect. There is one resampling.
+    The geometry is worked out in NumPy, which is several times quicker than torch on so few numbers.
     """
     height, width = images.shape[2:]
-    half = torch.tensor([width / 2, height / 2])
-    inverse = torch.linalg.inv(matrix) * half / half[:, None]  # in the sampler's units, where a side is 2
-    theta = sent(torch.cat([inverse, -inverse @ (2 * shift[..., None])], 2), images.device)
-    xs, ys = ((torch.arange(n, device=images.device) + 0.5) * (2 / n) - 1 for n in (width, height))
+    half = np.array([width / 2, height / 2], np.float32)
+    inverse = np.linalg.inv(matrix) * half / half[:, None]  # in the sampler's units, where a side is 2
+    xs, ys = ((np.arange(n) + 0.5) * (2 / n) - 1 for n in (width, height))
     # The same as `affine_grid`, many times faster on a CPU, since x and y each have a plane of their own.
-    across, down = theta[..., :1] * xs + theta[..., 2:], theta[..., 1:2] * ys
-    grid, mode = (across[:, :, None, :] + down[..., None]).permute(0, 2, 3, 1), _FILLS[fill]
+    parts = inverse[..., :1] * xs - inverse @ (2 * shift[..., None]), inverse[..., 1:] * ys
+    across, down = (sent(torch.from_numpy(part.astype(np.float32)), images.device) for part in parts)
+    grid, mode = (across.unsqueeze(2) + down.unsqueeze(3)).permute(0, 2, 3, 1), _FILLS[fill]
     if mode == "border" and images.device.type == "mps":  # which lacks that mode
-        edge = 1 - 0.5 / half.to(images.device)
+        edge = 1 - 0.5 / torch.from_numpy(half).to(images.device)
         grid, mode = grid.clamp(-edge, edge), "zeros"
     return functional.grid_sample(images, grid, padding_mode=mode, align_corners=False)
 
 
-def matrices(a: Tensor | float, b: Tensor | float, c: Tensor | float, d: Tensor | float) -> Tensor:
-    """[[a, b], [c, d]] for each image."""
-    entries = torch.broadcast_tensors(*(torch.as_tensor(entry, dtype=torch.float32) for entry in (a, b, c, d)))
-    return torch.stack(entries, -1).view(-1, 2, 2)
+def matrices(*entries: np.ndarray | float) -> np.ndarray:
+    """[[a, b], [c, d]] for each image, from the `entries` a, b, c and d."""
+    return np.stack(np.broadcast_arrays(*entries), -1).reshape(-1, 2, 2)
 
 
-def rotation(degrees: Tensor) -> Tensor:
-    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
+def rotation(degrees: np.ndarray) -> np.ndarray:
+    cos, sin = np.cos(np.deg2rad(degrees)), np.sin(np.deg2rad(degrees))
     return matrices(cos, sin, -sin, cos)
 
 
