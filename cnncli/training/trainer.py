@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from cnncli.training.plan import RunPlan
 from cnncli.training.schedule import READ_EVERY_STEPS, Clock, learning_rate
 from cnncli.training.state import BestEpoch, EpochRecord, EpochTotals, OnEpoch, TrainState
 from cnncli.training.transfer import FittedHead
+from cnncli.training.turns import taking_turns
 from cnncli.training.writer import RunWriter
 
 SAVE_EVERY_SECONDS = 60.0
@@ -81,23 +83,24 @@ class Trainer:
 
     def fit(self, on_epoch: OnEpoch | None = None) -> None:
         """Train until the schedule ends. On Ctrl-C or SIGTERM, save and raise KeyboardInterrupt."""
-        with interrupts.deferred() as signals:
+        with interrupts.deferred() as signals, taking_turns(self.group) as wait_for_turn:
             while self.learner and not self.state.is_done:
                 if self.state.progress < 1:  # else it was stopped between its last step and the validation
-                    self._train_epoch(self.learner, signals)
+                    self._train_epoch(self.learner, signals, wait_for_turn)
                 self._validate(self.learner)
                 if on_epoch and not signals:
                     on_epoch(self.state.history[-1], 1.0 if self.state.is_done else self.state.progress)
             if signals and self.group.size == 1:
                 raise KeyboardInterrupt
 
-    def _train_epoch(self, learner: Learner, signals: list[int]) -> None:
+    def _train_epoch(self, learner: Learner, signals: list[int], wait_for_turn: Callable[[], None]) -> None:
         state, clock, loader = self.state, self.clock, self.loader
         batches = loader.epoch(state.epoch)
         val_batches, test_batches = (len(loader.dataset.rows[s]) / self.plan.batch_size for s in ("val", "test"))
         done, step_started = sum(map(len, batches[: state.batch])), clock.spent
         with Progress(f"Epoch {state.epoch + 1}", sum(map(len, batches)), done, delay=0) as bar:
             for batch in loader.training(batches[state.batch :], state.epoch, state.step):
+                wait_for_turn()
                 planned = (self.plan.epochs - state.epoch) * len(batches) - state.batch
                 affordable = clock.affordable(planned, len(batches), val_batches, test_batches)
                 was_saved_lately = time.monotonic() - self.saved_at <= SAVE_EVERY_SECONDS
