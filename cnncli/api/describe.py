@@ -78,7 +78,8 @@ def preview(source: ConfigSource, count: int = 32, *, overrides: Overrides = ())
     from cnncli.training.preview import augmented_sheet
 
     with setup.locating():
-        dataset = prepare(manifest, config.data, preprocessing_for(config), config.train.seed)
+        data = config.data.model_copy(update={"related": False})  # which would only move a few between the splits
+        dataset = prepare(manifest, data, preprocessing_for(config), config.train.seed)
     return augmented_sheet(dataset, config, count)
 
 
