@@ -3,11 +3,13 @@
 import argparse
 import os
 import random
+import sys
 import time
 from pathlib import Path
 
 from measure import CNN, CONFIGS, describe_machine, large_photo, scratch, show, timed
 from PIL import Image, ImageOps
+from serve_load import running
 
 import cnncli
 
@@ -40,6 +42,7 @@ def measure(data: Path, work: Path) -> dict[str, str]:
     config, run, image = CONFIGS / "cats_dogs_fast.yaml", work / "run", next(data.rglob("*.jpg"))
     settings = [f"data.path={data}", *STACK]
     flags, model = [word for setting in settings for word in ("--set", setting)], ("--model", run)
+    few = sorted(data.iterdir())[:50]  # labelling costs a pass of the backbone at 224 px for each image
     commands = {
         "train CONFIG": (
             ["train", config, *flags, "--out", run],
@@ -62,16 +65,28 @@ def measure(data: Path, work: Path) -> dict[str, str]:
         "explain": (["explain", image, *model], lambda: cnncli.explain(image, model=run)),
         "similar": (["similar", image, *model], lambda: cnncli.similar(image, model=run)),
         "export": (["export", *model, "--out", work / "a.onnx"], lambda: cnncli.export(run, out=work / "b.onnx")),
+        "compare": (["compare", run, work / "b"], lambda: cnncli.compare(run, work / "b")),
+        "label --next 20": (
+            ["label", *few, "--next", 20, "--labels", work / "a.csv", "--set", "data.labels=none"],
+            lambda: cnncli.next_to_label(few, 20, labels=work / "b.csv", overrides=["data.labels=none"]),
+        ),
+        "check": (["check", data, "--out", work / "check.html"], lambda: cnncli.check(data)),
+        "sweep --trials 2": (
+            ["sweep", config, *flags, "--trials", 2, "--out", work / "d"],
+            lambda: cnncli.sweep(config, overrides=[*settings, "sweep.trials=2"], out=work / "e"),
+        ),
         "runs": (["runs", work], lambda: cnncli.list_runs(work)),
     }
     times = {}
     for name, (words, call) in commands.items():
-        whole = timed(*CNN, *words).seconds
+        whole = timed(*CNN, *words, allow=3).seconds  # `check` has found something
         with scratch() as cold:
             os.environ["CNN_CACHE_DIR"], started = str(cold), time.perf_counter()
             call()
             times[name] = f"{whole:.1f} / {time.perf_counter() - started:.1f}"
-    return times
+        print(name, times[name], file=sys.stderr)
+    with running(*CNN, "serve", *model) as server:
+        return times | {"serve, until ready": f"{server.ready_seconds:.1f}"}
 
 
 parser = argparse.ArgumentParser(description=__doc__)

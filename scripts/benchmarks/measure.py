@@ -31,12 +31,22 @@ class Timed:
         return json.loads(self.output.splitlines()[-1])
 
 
-def timed(*command: object, cache: Path | None = None, watch_memory: bool = False, allow: int = 0) -> Timed:
-    """Run a command to its end. Without `cache`, it starts from an empty image cache."""
+def timed(
+    *command: object,
+    cache: Path | None = None,
+    watch_memory: bool = False,
+    allow: int = 0,
+    checkout: Path | None = None,
+) -> Timed:
+    """Run a command to its end. Without `cache`, it starts from an empty image cache. With `checkout`, it runs in that
+    folder, and so takes the cnn that is there.
+    """
     with scratch() as cold, (cold / "out").open("w+") as output, (cold / "err").open("w+") as errors:
         environment = os.environ | {"CNN_CACHE_DIR": str(cache or cold), "WANDB_MODE": "disabled"}
         started, memory = time.perf_counter(), []
-        process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=errors, env=environment)
+        process = subprocess.Popen(
+            [str(word) for word in command], stdout=output, stderr=errors, env=environment, cwd=checkout
+        )
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
                 held = psutil.Process(process.pid).memory_info()

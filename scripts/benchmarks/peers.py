@@ -1,12 +1,13 @@
-"""cnn beside plain PyTorch, Keras and timm, in turn, from a cold image cache. Prints the docs' first table."""
+"""cnn beside plain PyTorch, Keras and timm, in turn, from a cold image cache. Prints a Markdown table."""
 
 import argparse
 import csv
 import json
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 from measure import CONFIGS, HERE, describe_machine, epochs, scratch, show, timed, train
@@ -16,7 +17,9 @@ parser.add_argument("--cats-dogs", type=Path, help="the folder with training_set
 parser.add_argument("--keras", type=Path, help="the Python of an environment with Keras and TensorFlow")
 parser.add_argument("--flowers", type=Path, help="the folder with train/ and val/")
 parser.add_argument("--timm", type=Path, help="train.py from timm's repository")
-parser.add_argument("--only", nargs="+", choices=["epoch", "stacks", "scratch", "transfer"])
+parser.add_argument("--before", type=Path, help="a checkout of an earlier cnn, to time beside this one")
+parser.add_argument("--only", nargs="+", choices=["epoch", "stacks", "scratch", "transfer", "defaults"])
+parser.add_argument("--rounds", type=int, default=3, help="in which product and peers take turns")
 parser.add_argument("--fp32", action="store_true", help="no bf16 for anyone, as on most laptops")
 parser.add_argument("--seeds", type=int, default=5, help="of the race to 80%%")
 parser.add_argument("--quick", action="store_true", help="a tenth of the images, and no race to 80%%")
@@ -40,7 +43,7 @@ class Stack(NamedTuple):
         return [f"data.size={self.size}", f"model={json.dumps(model)}"]
 
 
-EPOCHS = 4  # the first is a warm-up
+EPOCHS, PEERS_EPOCHS = 4, 2  # the first is a warm-up
 OTHER_STACKS = {
     "32 px, padded": Stack(32, padding="same"),
     "96 px, 16 and 32 filters of 5×5, pooling by 3": Stack(96, (16, 32), 5, pool=3),
@@ -52,10 +55,10 @@ def row(work: str, peer: str, theirs: float, ours: float, their_score: str = "",
     show(work, peer, f"{theirs:.1f} s{their_score}", f"{ours:.1f} s{our_score}", f"{theirs / ours:.1f}×")
 
 
-def ours(source: Path, *settings: str):
+def ours(source: Path, *settings: str, **options):
     with scratch() as work:
         precision = ["train.precision=fp32"] if arguments.fp32 else []
-        return train(source, work / "run", "--device=cpu", *precision, *settings), epochs(work / "run")
+        return train(source, work / "run", "--device=cpu", *precision, *settings, **options), epochs(work / "run")
 
 
 def on_test(run) -> str:
@@ -67,11 +70,18 @@ def keras(data: Path, stack: Stack, *options: object):
     return timed(arguments.keras, HERE / "keras_train.py", *folders, json.dumps(stack), *options)
 
 
-def our_epochs(data: Path, stack: Stack, *settings: str) -> list[float]:
-    """8,000 images trained on and 2,000 scored in each."""
+def our_epoch(data: Path, stack: Stack, policy: str, checkout: Path | None = None) -> float:
+    """8,000 images trained on and 2,000 scored."""
     places = f"data.path={data / 'training_set'}", f"data.val={data / 'test_set'}"
-    _, lines = ours(CONFIGS / "cats_dogs.yaml", *places, *stack.settings(), f"train.epochs={EPOCHS}", *settings)
-    return [line["seconds"] for line in lines][1:]
+    settings = f"train.epochs={EPOCHS}", f"train.precision={'fp32' if policy == 'float32' else 'bf16'}"
+    options = {"cache": folder / "cache", "checkout": checkout}  # the decoding is not timed
+    _, lines = ours(CONFIGS / "cats_dogs.yaml", *places, *stack.settings(), *settings, **options)
+    return mean(line["seconds"] for line in lines[1:])
+
+
+def in_turn(timers: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    rounds = [[timer() for timer in timers.values()] for _ in range(arguments.rounds)]
+    return dict(zip(timers, map(list, zip(*rounds, strict=True)), strict=True))
 
 
 def spread_row(work: str, peer: str, theirs: list[float], own: list[float]) -> None:
@@ -79,20 +89,28 @@ def spread_row(work: str, peer: str, theirs: list[float], own: list[float]) -> N
     show(work, peer, *cells, f"{median(theirs) / median(own):.1f}×")
 
 
-def steady_epoch(data: Path) -> None:
-    in_fp32 = our_epochs(data, Stack(), "train.precision=fp32")
+def steady_epoch(data: Path, name: str, stack: Stack, policy: str, with_plain: bool = False) -> None:
+    timers = {"cnn": lambda: our_epoch(data, stack, policy)}
+    if arguments.keras:
+        timers["Keras"] = lambda: keras(data, stack, PEERS_EPOCHS, policy).json["seconds"][-1]
+    if arguments.before:
+        timers["the earlier cnn"] = lambda: our_epoch(data, stack, policy, arguments.before)
+    if with_plain:
+        command = sys.executable, HERE / "plain_train.py", data / "training_set", data / "test_set", PEERS_EPOCHS
+        timers["plain PyTorch"] = lambda: timed(*command).json["seconds"][-1]
+    own = (times := in_turn(timers)).pop("cnn")
+    for peer, theirs in times.items():
+        spread_row(f"{name}, {policy}", peer, theirs, own)
+
+
+def classic_net(data: Path) -> None:
     for policy in policies:
-        theirs = keras(data, Stack(), EPOCHS, policy).json["seconds"][1:]
-        own = in_fp32 if policy == "float32" else our_epochs(data, Stack())
-        spread_row(f"Classic net's epoch, {policy}", "Keras", theirs, own)
-    plain = timed(sys.executable, HERE / "plain_train.py", data / "training_set", data / "test_set", EPOCHS)
-    spread_row("Classic net's epoch, float32", "plain PyTorch", plain.json["seconds"][1:], in_fp32)
+        steady_epoch(data, "Classic net's epoch", Stack(), policy, with_plain=policy == "float32")
 
 
 def other_stacks(data: Path) -> None:
     for name, stack in OTHER_STACKS.items():
-        theirs = keras(data, stack, EPOCHS, policies[-1]).json["seconds"][1:]
-        spread_row(f"{name}, {policies[-1]}", "Keras", theirs, our_epochs(data, stack))
+        steady_epoch(data, name, stack, policies[-1])
 
 
 def from_scratch(data: Path) -> None:
@@ -131,6 +149,19 @@ def transfer(data: Path) -> None:
         row(f"Flowers, {name}", "timm, ResNet-18", peer.seconds, run.seconds, score, on_test(run))
 
 
+def defaults(data: Path) -> None:
+    """`cnn train DATA`, beside the earlier cnn."""
+    scores = {}
+
+    def seconds(checkout: Path | None) -> float:
+        run, _ = ours(data / "train", f"data.test={data / 'val'}", checkout=checkout)
+        scores[checkout] = on_test(run)
+        return run.seconds
+
+    times = in_turn({"own": lambda: seconds(None), "theirs": lambda: seconds(arguments.before)})
+    spread_row(f"Flowers, defaults{scores[None]}", f"the earlier cnn{scores[arguments.before]}", **times)
+
+
 def tenth_of(data: Path, copy: Path) -> Path:
     for photo in sorted(data.rglob("*.jpg"))[::10]:
         (place := copy / photo.parent.relative_to(data)).mkdir(parents=True, exist_ok=True)
@@ -139,18 +170,19 @@ def tenth_of(data: Path, copy: Path) -> Path:
 
 
 parts = {
-    "epoch": (steady_epoch, arguments.cats_dogs),
+    "epoch": (classic_net, arguments.cats_dogs),
     "stacks": (other_stacks, arguments.keras and arguments.cats_dogs),
     "scratch": (from_scratch, arguments.keras and not arguments.quick and arguments.cats_dogs),
     "transfer": (transfer, arguments.timm and arguments.flowers),
+    "defaults": (defaults, arguments.before and arguments.flowers),
 }
 chosen = [(part, data) for name, (part, data) in parts.items() if data and name in (arguments.only or parts)]
 if not chosen:
     parser.error("give --cats-dogs (with --keras, if you have it), or --flowers with --timm")
 uses_bf16 = describe_machine() and not arguments.fp32
-policies = ["float32", *(["mixed_bfloat16"] if uses_bf16 else [])] if arguments.keras else []
+policies = ["float32", *(["mixed_bfloat16"] if uses_bf16 else [])]
 show("Work", "Peer", "Peer's time", "cnn's time", "Ratio")
 show(*["---"] * 5)
 for part, data in chosen:
     with scratch() as folder:
-        part(tenth_of(data, folder) if arguments.quick else data.resolve())
+        part(tenth_of(data, folder / "data") if arguments.quick else data.resolve())

@@ -88,7 +88,7 @@ def beyond_memory(work: Path, group: Path) -> None:
     config.write_text(STACK.replace("stride: 2", "kernel: 4, stride: 4").replace("256", "32") % 224)
     settings = f"data.path={generate(work / 'data', 27_000, 16)}", "train.epochs=2"
     free = train(config, work / "free", *settings, cache=work / "cache")
-    (rows,) = (work / "cache").rglob("*.rows")
+    rows = max((work / "cache").rglob("*.rows"), key=lambda path: path.stat().st_size)
     drop_from_memory([rows])
     show(f"Cache: {rows.stat().st_size / 1e9:.2f} GB")
     enter = "sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', group
