@@ -10,10 +10,18 @@ IS_WINE = sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_
 if IS_WINE:
     import winreg
 
-    # Wine's own C++ runtime damages the heap whenever torch throws an exception, so take the one that Python brings.
-    with winreg.CreateKey(winreg.HKEY_CURRENT_USER, r"Software\Wine\DllOverrides") as key:
-        for library in ("msvcp140", "vcruntime140_1"):
-            winreg.SetValueEx(key, library, 0, winreg.REG_SZ, "native,builtin")
+    USER, MACHINE = winreg.HKEY_CURRENT_USER, winreg.HKEY_LOCAL_MACHINE
+    for root, key, name, value in (
+        # Wine's own C++ runtime damages the heap whenever torch throws an exception. Python brings Microsoft's.
+        (USER, r"Software\Wine\DllOverrides", "msvcp140", "native,builtin"),
+        (USER, r"Software\Wine\DllOverrides", "vcruntime140_1", "native,builtin"),
+        # Or ONNX Runtime complains on stderr that it finds no graphics adapter.
+        (USER, r"Software\Wine\Direct3D", "renderer", "no3d"),
+        # Jupyter needs the computer's name, which Wine does not set when it starts with Microsoft's C runtime.
+        (MACHINE, r"System\CurrentControlSet\Control\ComputerName\ActiveComputerName", "ComputerName", "WINE"),
+    ):
+        with winreg.CreateKey(root, key) as settings:
+            winreg.SetValueEx(settings, name, 0, winreg.REG_SZ, value)
 
 needs_gloo = pytest.mark.skipif(
     IS_WINE, reason="under Wine, even a bare Gloo all_reduce between two processes times out"

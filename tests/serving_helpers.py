@@ -12,7 +12,6 @@ from http.client import HTTPResponse
 
 import httpx
 from helpers import picture
-from platform_helpers import IS_WINE
 
 from cnncli.runtime.engine import OnnxEngine
 from cnncli.runtime.predictor import Predictor
@@ -82,8 +81,6 @@ def server_process(*command, **options):
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             line = process.stderr.readline()
-            if IS_WINE and "DXGI" in line:  # ONNX Runtime found no display
-                line = process.stderr.readline()
             url = re.search(r"http://127\.0\.0\.1:\d+", line)
             assert url, line + process.communicate(timeout=30)[1]
             with client_of(url[0]) as client:
