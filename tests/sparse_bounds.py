@@ -17,7 +17,7 @@ def unequal_bits(array, at, byte):
     return np.packbits(lanes(array, at, sparse.BITS) != byte, bitorder="little").view(np.uint64)[0]
 
 
-kernels.load = lambda array, at: lanes(array, at).copy()
+kernels.load = lambda array, at: lanes(array, at).astype(np.float32)
 kernels.store = lambda array, at, vector: np.copyto(lanes(array, at), vector, casting="unsafe")
 kernels.fill = lambda number: np.full(sparse.LANES, number, np.float32)
 kernels.unequal_bits, kernels.trailing_zeros = unequal_bits, lambda bits: np.bitwise_count(~bits & bits - 1)
@@ -33,9 +33,10 @@ for channels, filters, kernel, window, sides in [
     (1, 70, (2, 2), 2, (5, 5)),
     (2, 16, (2, 2), 2, (25, 23)),
 ]:
-    conv, inputs = nn.Conv2d(channels, filters, kernel), torch.randn(2, channels, *sides, requires_grad=True)
+    conv, inputs = nn.Conv2d(channels, filters, kernel), torch.randn(2, channels, *sides)
     blocks = nn.Sequential(conv, nn.MaxPool2d(window), nn.ReLU()), sparse.ConvPool(conv, nn.MaxPool2d(window), True)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(b(inputs).sum(), [inputs, conv.weight]) for b in blocks), atol=1e-3, rtol=1e-4
-    )
+    for needs_grad in (False, True):  # a first layer's inputs need none, and it has a kernel of its own
+        wanted = [conv.weight, *[inputs.requires_grad_(needs_grad)] * needs_grad]
+        gradients = [torch.autograd.grad(block(inputs).sum(), wanted) for block in blocks]
+        torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 print("in bounds")
