@@ -6,8 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain
+from math import prod
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +24,7 @@ from cnncli.runtime.errors import CnnError, UnreadableImage
 from cnncli.runtime.formats import OPTIONAL_DECODERS, orientation, read_file
 from cnncli.runtime.parallel import THREADS, batched, map_ahead
 from cnncli.runtime.pixels import Picture, Preprocessing, Source, load_clipped, path_of
+from cnncli.support import workers
 from cnncli.support.files import digest
 from cnncli.support.outputs import protect
 from cnncli.support.progress import Progress, log
@@ -32,6 +36,7 @@ LOADER_VERSION = 2  # raise it when the same file would give other pixels or fac
 _NAMES = ("hash", "fingerprint", "opaque_fingerprint")
 _FACTS = np.dtype([*((name, "S32") for name in _NAMES), ("size", "u4", 2), ("traits", TRAITS)])
 _TINY_FILE_BYTES, _QUICK_READ_SECONDS = 6000, 5e-4
+_WORTH_PROCESSES, _CHUNK_BYTES = 5000, 2**18  # tiny images; and the pixels that a process hands back at once
 
 
 class Decoded(NamedTuple):
@@ -155,17 +160,28 @@ def _fingerprints(picture: Picture, preprocessing: Preprocessing) -> tuple[str, 
 def _decode_each(
     sources: Sequence[Source], preprocessing: Preprocessing, label: str, shelf: Shelf | None = None
 ) -> Iterator[Decoded]:
-    def decode_chunk(chunk: list[Source]) -> list[Decoded]:
-        return [_decode_clipped(source, preprocessing, shelf) for source in chunk]
-
-    chunks = map_ahead(decode_chunk, batched(sources, 16), _threads_for(sources))
+    sample = sources[:: len(sources) // 16 + 1]
+    are_tiny, decode = _are_tiny(sample), partial(_decode_chunk, preprocessing)
+    if (
+        are_tiny
+        and len(sources) >= _WORTH_PROCESSES
+        and workers.ARE_AVAILABLE
+        and _are_new_files(sources, sample, shelf)
+    ):
+        chunks = workers.map_in_processes(decode, batched(sources, 16 + _CHUNK_BYTES // prod(preprocessing.shape)))
+    else:
+        chunks = map_ahead(partial(decode, shelf=shelf), batched(sources, 16), 1 if are_tiny else THREADS)
     with Progress(label, len(sources)) as progress:
         for image in chain.from_iterable(chunks):
             yield image
             progress.advance()
 
 
-def _threads_for(sources: Sequence[Source]) -> int:
+def _decode_chunk(preprocessing: Preprocessing, chunk: list[Source], shelf: Shelf | None = None) -> list[Decoded]:
+    return [_decode_clipped(source, preprocessing, shelf) for source in chunk]
+
+
+def _are_tiny(sample: Sequence[Source]) -> bool:
     """Decoding tiny images is nearly all Python, so threads only fight for its lock, unless they wait for storage."""
 
     def size(source: Source) -> int:
@@ -175,12 +191,18 @@ def _threads_for(sources: Sequence[Source]) -> int:
             return as_numpy(source).size
         return len(read_file(path) if (path := path_of(source)) else source if isinstance(source, bytes) else b"")
 
-    sample, started = sources[:: len(sources) // 16 + 1], time.perf_counter()
+    started = time.perf_counter()
     with suppress(UnreadableImage):
         are_tiny = all(size(source) < _TINY_FILE_BYTES for source in sample)
-        if are_tiny and time.perf_counter() - started < _QUICK_READ_SECONDS * len(sample):
-            return 1
-    return THREADS
+        return are_tiny and time.perf_counter() - started < _QUICK_READ_SECONDS * len(sample)
+    return False
+
+
+def _are_new_files(sources: Sequence[Source], sample: Sequence[Source], shelf: Shelf | None) -> bool:
+    """Images in memory cannot always be sent to another process, and those in the cache are quicker to copy."""
+    if not all(isinstance(source, str | Path) for source in sources):
+        return False
+    return not shelf or 2 * sum(bool(shelf.earlier(_content_hash(s).encode())) for s in sample) < len(sample)
 
 
 def _survey(

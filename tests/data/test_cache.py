@@ -159,3 +159,26 @@ def test_data_too_large_for_the_cache_trains_to_the_same_weights(monkeypatch, qu
     monkeypatch.setenv("CNN_CACHE_LIMIT_GB", "0")
     assert same_weights(cached, cnncli.train(config("d")))
     assert cache_size() == 0
+
+
+@pytest.fixture
+def with_workers(monkeypatch):
+    monkeypatch.setattr(images_module, "_WORTH_PROCESSES", 10)
+    monkeypatch.setattr(images_module, "_CHUNK_BYTES", 0)
+    monkeypatch.setattr(images_module, "_QUICK_READ_SECONDS", 10)
+    monkeypatch.setattr(images_module.workers, "ARE_AVAILABLE", True)
+    return sorted(folders("tiny é", count=30).glob("*/*"))
+
+
+def test_many_tiny_files_are_decoded_in_other_processes_and_later_copied(with_workers, newly_decoded):
+    Path("random.py").write_text("raise SystemExit")  # a user's file must not stand in for a module of Python's
+    assert newly_decoded(with_workers) == 0  # none in this process
+    assert newly_decoded([*with_workers, save(picture(2, 0), "new.png")]) == 1
+
+
+def test_other_processes_give_the_same_facts_and_errors(with_workers, monkeypatch):
+    with_workers[17].write_bytes(b"<html>")
+    theirs = list(decode_all(with_workers, SMALL, ""))
+    monkeypatch.setattr(images_module.workers, "ARE_AVAILABLE", False)
+    assert [image[1:] for image in theirs] == [image[1:] for image in decode_all(with_workers, SMALL, "")]
+    assert [row for row, image in enumerate(theirs) if image.error] == [17]
