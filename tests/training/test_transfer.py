@@ -238,6 +238,7 @@ def test_a_misspelt_name_and_a_size_that_does_not_suit():
 def test_choices_follow_the_data_and_the_budget(monkeypatch):
     monkeypatch.setattr(auto, "CORES", 2)
     monkeypatch.setattr(auto, "measured_gflops", lambda: 140)
+    monkeypatch.setattr(auto, "_has_bf16", lambda: True)
 
     def chosen(counts, side=500, grey=False, gpu=False, **train):
         found = auto.Survey(sum(counts), sum(counts), np.array(counts), False, side, side, grey, 1)
@@ -256,6 +257,9 @@ def test_choices_follow_the_data_and_the_budget(monkeypatch):
     digits = chosen([180] * 10, side=8, grey=True)
     assert (digits.backbone, digits.data.size, digits.data.color) == (None, 8, "gray")
     assert [chosen(counts).train.balance for counts in ([190, 10], [100, 100])] == ["weights", "none"]
+    # Without bf16 the frozen pass takes longer, and an hour leaves less than an epoch after it.
+    monkeypatch.setattr(auto, "_has_bf16", lambda: False)
+    assert [chosen([2000, 2000], time=time).train.finetune for time in (3600, 4200)] == ["frozen", "partial"]
 
 
 @pytest.mark.parametrize("change", [{"model.0.pretrained": "mobilenet"}, {"model": [{"pretrained": "mobilenet"}]}])
