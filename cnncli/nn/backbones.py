@@ -22,6 +22,8 @@ from cnncli.runtime.errors import UserError, suggest
 from cnncli.support.progress import log
 from cnncli.support.text import counted
 
+_LONGEST_TIMEOUT = 7 * 24 * 3600  # seconds
+
 # Weights are named in full, so that a new timm release does not change what a config trains.
 EVERYDAY_NAMES = {
     "convnext": "convnext_tiny.fb_in22k_ft_in1k",
@@ -271,7 +273,7 @@ def weights_file(layer: Pretrained) -> Path:
         if not Path(layer.weights).is_file():
             raise ConfigError(f"{layer.weights} does not exist.", "model", 0, "pretrained", "weights")
         return Path(layer.weights)
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     name, repository, url = timm_name(layer.name), settings_of(layer).hf_hub_id, settings_of(layer).url
     if not repository:
@@ -280,6 +282,9 @@ def weights_file(layer: Pretrained) -> Path:
     if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
         return Path(cached)
     log.info(f"Downloading {name} (licence: {settings_of(layer).license or 'see its page'}) from huggingface.co.")
+    # People write "never time out" as a huge number, on which the hub's HTTP library overflows.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_TIMEOUT)
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))
     except errors.GatedRepoError as error:

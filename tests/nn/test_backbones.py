@@ -1,8 +1,14 @@
+import os
+import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+
 import httpx
 import numpy as np
 import pytest
 import timm
 import torch
+from helpers import process
 from huggingface_hub import errors
 
 import cnncli
@@ -96,3 +102,25 @@ def test_a_refusal_by_the_hub_is_not_blamed_on_the_network(kind, advice, monkeyp
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(UserError, match=advice):
         backbones.weights_file(Pretrained(name="resnet18"))
+
+
+def test_weights_download_under_a_timeout_that_means_never(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            for name, value in {"ETag": '"abc"', "X-Repo-Commit": "0" * 40, "Content-Length": "7"}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(b"weights")
+
+    code = "from cnncli.nn.backbones import *; print(weights_file(Pretrained(name='resnet18')).read_text())"
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(tmp_path)}
+        settings |= dict.fromkeys(("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"), "1500000000")
+        done = process(sys.executable, "-c", code, env=os.environ | settings | {"HF_HUB_OFFLINE": "0"})
+        hub.shutdown()
+    assert done.stdout.strip() == b"weights", done.stderr
