@@ -22,9 +22,13 @@ pairs = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, hig
 
 
 @pytest.fixture(scope="module", autouse=True)
-def same_threads():
-    """Started by a bare `ConvPool`, Numba would resize torch's threads, and later tests would round differently."""
-    accelerated(nn.Sequential(), is_bf16=False)
+def two_threads():
+    """So that the kernels share out their work. Later tests get their number back, since it changes rounding."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    accelerated(nn.Sequential(), is_bf16=False)  # started by a bare `ConvPool`, Numba would pick the number
+    yield
+    torch.set_num_threads(before)
 
 
 def both(plain, inputs, is_bf16=False):
