@@ -1,6 +1,7 @@
 """What the tests need under Wine, and marks for those that it cannot run. Import it before torch."""
 
 import ctypes
+import os
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ IS_WINE = sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_
 if IS_WINE:
     import winreg
 
+    os.environ["HF_HUB_DISABLE_SYMLINKS"] = "1"  # Wine says that it has made a link, and makes none
     USER, MACHINE = winreg.HKEY_CURRENT_USER, winreg.HKEY_LOCAL_MACHINE
     for root, key, name, value in (
         # Wine's own C++ runtime damages the heap whenever torch throws an exception. Python brings Microsoft's.
